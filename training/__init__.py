@@ -1,0 +1,1 @@
+"""Trains the bundled demo models. Run `python -m training --out DIR`."""

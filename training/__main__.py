@@ -1,0 +1,62 @@
+"""Command line: python -m training --out DIR"""
+
+import argparse
+import time
+from pathlib import Path
+
+import torch
+from transformers.utils.logging import disable_progress_bar
+
+from training.checkpoints import checked_size
+from training.optimize import Runtime
+from training.stages import DRAFTERS, Stages
+
+
+def parse_arguments() -> argparse.Namespace:
+    stages = ["target", *DRAFTERS]
+    parser = argparse.ArgumentParser("python -m training", description="Train the demo models.")
+    parser.add_argument("--out", type=Path, required=True, help="folder for the models")
+    parser.add_argument("--stages", nargs="+", choices=stages, default=stages)
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=150,
+        help="training and generation time of a full run; each stage takes a fixed share",
+    )
+    parser.add_argument("--eager", action="store_true", help="do not use CUDA graphs")
+    arguments = parser.parse_args()
+    if not arguments.seconds > 0:
+        parser.error("--seconds must be positive")
+    if "target" not in arguments.stages and not (arguments.out / "prompts.jsonl").exists():
+        parser.error("--out holds no trained target; add the target stage")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    started = time.monotonic()
+    torch.manual_seed(0)
+    disable_progress_bar()
+    # cuDNN attention builds a plan for each new sequence length, which makes decoding crawl.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    on_gpu = torch.cuda.is_available()
+    runtime = Runtime(torch.device("cuda" if on_gpu else "cpu"), on_gpu and not arguments.eager)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+
+    stages = Stages(arguments.out, runtime, arguments.seconds, "target" in arguments.stages)
+    for name in ["target", *DRAFTERS]:
+        if name not in arguments.stages:
+            continue
+        print(f"[{time.monotonic() - started:.0f} s] {name}", flush=True)
+        if name == "target":
+            stages.train_target()
+        else:
+            stages.train_drafter(name)
+
+    stages.print_samples()
+    print((arguments.out / "training.json").read_text(), end="")
+    print(f"[{time.monotonic() - started:.0f} s] wrote {checked_size(arguments.out):,} bytes")
+
+
+if __name__ == "__main__":
+    main()
