@@ -1,0 +1,93 @@
+// The library's entry points, for tvm-ffi. sglang_ddtree.ops checks the arguments and selects the
+// device before it calls these.
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/function.h>
+#include <tvm/ffi/optional.h>
+
+#include "verify/launch.cuh"
+
+namespace ddtree::verify {
+namespace {
+
+using tvm::ffi::Optional;
+using tvm::ffi::TensorView;
+
+void check(cudaError_t error) {
+  if (error != cudaSuccess) {
+    TVM_FFI_THROW(RuntimeError) << "ddtree kernel launch failed: " << cudaGetErrorString(error);
+  }
+}
+
+template <typename T>
+T* data(const TensorView& tensor) {
+  return reinterpret_cast<T*>(static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset());
+}
+
+Indices indices(const TensorView& tensor) { return {data<char>(tensor), tensor.dtype().bits == 64}; }
+
+QueryPart query_part(const TensorView& q) {
+  return {data<uint16_t>(q), q.stride(0), q.stride(1)};
+}
+
+// pieces [partitions + batch, 8] and starts [batch + 1], both int32.
+void plan(TensorView prefix_lens, TensorView pieces, TensorView starts, int nodes,
+          int max_prefix_len, int min_partition_keys, int64_t stream) {
+  static_assert(sizeof(Piece) == 8 * sizeof(int));
+  PlanParams p;
+  p.prefix_lens = indices(prefix_lens);
+  p.pieces = data<Piece>(pieces);
+  p.starts = data<int>(starts);
+  p.batch = prefix_lens.size(0);
+  p.nodes = nodes;
+  p.max_prefix_len = max_prefix_len;
+  p.partitions = pieces.size(0) - p.batch;
+  p.min_partition_tiles = ceil_div(min_partition_keys, kTileKeys);
+  check(launch_plan(p, reinterpret_cast<cudaStream_t>(stream)));
+}
+
+// q_latent [batch * nodes, heads, 512], q_rope [batch * nodes, heads, 64], pool [slots, 576].
+void attend(TensorView q_latent, TensorView q_rope, TensorView pool, TensorView slots,
+            Optional<TensorView> mask, TensorView pieces, TensorView partial_out,
+            TensorView partial_log_sum, TensorView out, double sm_scale, double kv_scale,
+            int64_t stream) {
+  Params p;
+  p.q_latent = query_part(q_latent);
+  p.q_rope = query_part(q_rope);
+  p.pool = data<char>(pool);
+  p.pool_rows = pool.size(0);
+  p.pool_row_bytes = pool.stride(0) * pool.dtype().bits / 8;
+  p.slots = indices(slots);
+  p.slots_stride = slots.stride(0);
+  p.mask = mask.has_value() ? data<uint8_t>(mask.value()) : nullptr;
+  p.plan = data<Piece>(pieces);
+  p.out = data<uint16_t>(out);
+  p.partial_out = data<uint16_t>(partial_out);
+  p.partial_log_sum = data<float>(partial_log_sum);
+  p.nodes = out.size(1);
+  p.heads = out.size(2);
+  p.rows = p.nodes * p.heads;
+  p.score_scale = sm_scale * kv_scale * M_LOG2E;
+  p.value_scale = kv_scale;
+
+  const bool fp8_pool = pool.dtype().bits == 8;
+  const auto launch = out.dtype().code == kDLBfloat
+                          ? (fp8_pool ? launch_attention<bf16, fp8> : launch_attention<bf16, bf16>)
+                          : (fp8_pool ? launch_attention<half, fp8> : launch_attention<half, half>);
+  check(launch(p, pieces.size(0) - out.size(0), reinterpret_cast<cudaStream_t>(stream)));
+}
+
+int64_t block_rows() { return kMaxGroups * kGroupRows; }
+
+// The compiler's report covers static shared memory only.
+int64_t dynamic_shared_bytes(bool fp8_pool) {
+  return fp8_pool ? sizeof(Pipeline<Variant<bf16, fp8>>) : sizeof(Pipeline<Variant<bf16, bf16>>);
+}
+
+}  // namespace
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(plan, plan);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(attend, attend);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(block_rows, block_rows);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(dynamic_shared_bytes, dynamic_shared_bytes);
+
+}  // namespace ddtree::verify

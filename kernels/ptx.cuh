@@ -1,0 +1,125 @@
+// The PTX that the kernels use. All of it runs on sm_80 and later unless a guard says otherwise.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace ddtree::ptx {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Volatile, so that what follows from it is computed where it is used and not held in registers.
+__device__ __forceinline__ int lane_index() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane >= 0 && lane < kWarpSize);
+  return lane;
+}
+
+// Copies 16 bytes from global to shared memory, past L1.
+__device__ __forceinline__ void copy_async(void* target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)),
+               "l"(source)
+               : "memory");
+}
+
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+class Barrier {
+ public:
+  __device__ __forceinline__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+                 : "memory");
+  }
+
+  // One arrival, on behalf of the whole warp.
+  __device__ __forceinline__ void arrive_as_warp() {
+    __syncwarp();
+    if (threadIdx.x % kWarpSize == 0) {
+      asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+  }
+
+  // One arrival for each calling thread, made when its earlier asynchronous copies have landed.
+  __device__ __forceinline__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
+  __device__ __forceinline__ void wait(uint32_t parity) {
+    uint32_t done;
+    do {
+      asm volatile(
+          "{ .reg .pred done;\n"
+#if __CUDA_ARCH__ >= 900
+          "mbarrier.try_wait.parity.shared.b64 done, [%1], %2;\n"
+#else
+          "mbarrier.test_wait.parity.shared.b64 done, [%1], %2;\n"
+#endif
+          "selp.u32 %0, 1, 0, done; }"
+          : "=r"(done)
+          : "r"(shared_address(this)), "r"(parity)
+          : "memory");
+    } while (!done);
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// Four transposed 8 x 8 matrices of 16-bit values; lane i points at row i % 8 of matrix i / 8.
+__device__ __forceinline__ uint4 load_matrices_transposed(const void* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return m;
+}
+
+// c[16 x 8] += a[16 x 16] * b[16 x 8]
+template <typename T>
+__device__ __forceinline__ void mma(float (&c)[4], const uint4& a, uint32_t b0, uint32_t b1) {
+#define DDTREE_MMA(type)                                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                       \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, half>) {
+    DDTREE_MMA("f16");
+  } else {
+    DDTREE_MMA("bf16");
+  }
+#undef DDTREE_MMA
+}
+
+__device__ __forceinline__ float exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Programmatic dependent launch. Before sm_90, kernels simply run in stream order.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+}  // namespace ddtree::ptx

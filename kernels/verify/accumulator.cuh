@@ -1,0 +1,131 @@
+// An accumulator warp: sums weighted values for all of the block's rows, in 128 of 512 dimensions.
+#pragma once
+
+#include "pipeline.cuh"
+
+namespace ddtree::verify {
+
+constexpr int kWarpDims = kLatentDim / kAccumulatorWarps;
+constexpr int kSpanDims = 16;  // two MMAs wide
+constexpr int kWarpSpans = kWarpDims / kSpanDims;
+
+// Two MMA C fragments. With 16-bit values they hold a span's low and high eight dimensions; with
+// fp8, its even and odd ones, because the transposing load moves pairs of bytes.
+using Span = float[2][4];
+
+template <typename V, int kGroups>
+class Outputs {
+ public:
+  __device__ __forceinline__ void rescale(const Stage<V>& stage, const Lane& lane) {
+    float factors[kGroups][2];
+    bool changes = false;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        factors[group][r] = stage.lines[lane.row + 8 * r].rescale[group];
+        changes |= factors[group][r] != 1.0f;
+      }
+    }
+    if (!__any_sync(ptx::kAllLanes, changes)) return;
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+#pragma unroll
+      for (Span& span : sums_[group]) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) span[i / 4][i % 4] *= factors[group][i % 4 / 2];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void add(Stage<V>& stage, const Lane& lane, int first_dim) {
+    uint4 weights[kGroups];
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) weights[group] = stage.weights[group][lane.index];
+    const uint4* values = stage.key(lane.index % 16) + first_dim / V::kChunkDims + lane.index / 16;
+#pragma unroll
+    for (int load = 0; load < kWarpDims / V::kChunkDims / 2; ++load) {
+      const uint4 m = ptx::load_matrices_transposed(values + 2 * load);
+      if constexpr (V::kFp8) {
+        add_fp8_span(2 * load, weights, m.x, m.y);
+        add_fp8_span(2 * load + 1, weights, m.z, m.w);
+      } else {
+        add_span(load, weights, m);
+      }
+    }
+  }
+
+  // `out` points at this warp's first dimension in the block's first row.
+  __device__ __forceinline__ void store(uint16_t* out, int rows, float scale) {
+    const Lane lane;
+    const int lane_dim = V::kFp8 ? 4 * lane.pair : 8 * (lane.pair % 2) + 4 * (lane.pair / 2);
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      const int row = 8 * i + lane.row;
+#pragma unroll
+      for (int span = 0; span < kWarpSpans; ++span) {
+        const uint2 four = four_in_order(sums_[i / 2][span], i % 2, scale, lane);
+        uint16_t* target = out + row * kLatentDim + span * kSpanDims + lane_dim;
+        if (row < rows) *reinterpret_cast<uint2*>(target) = four;
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void add_span(int span, const uint4 (&weights)[kGroups], uint4 b) {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      ptx::mma<typename V::Operand>(sums_[group][span][0], weights[group], b.x, b.y);
+      ptx::mma<typename V::Operand>(sums_[group][span][1], weights[group], b.z, b.w);
+    }
+  }
+
+  // Each word holds two dimensions of one key, then of the next; an MMA wants both keys together.
+  __device__ __forceinline__ void add_fp8_span(int span, const uint4 (&weights)[kGroups],
+                                               uint32_t early_keys, uint32_t late_keys) {
+    const uint2 early = widen_fp8(__byte_perm(early_keys, 0, 0x3120));
+    const uint2 late = widen_fp8(__byte_perm(late_keys, 0, 0x3120));
+    add_span(span, weights, {early.x, late.x, early.y, late.y});
+  }
+
+  // Four neighbouring dimensions of row r, so that a row's lanes write whole 32-byte sectors.
+  static __device__ __forceinline__ uint2 four_in_order(const Span& span, int r, float scale,
+                                                        const Lane& lane) {
+    using T = typename V::Query;
+    const float a0 = span[0][2 * r] * scale, a1 = span[0][2 * r + 1] * scale;
+    const float b0 = span[1][2 * r] * scale, b1 = span[1][2 * r + 1] * scale;
+    if constexpr (V::kFp8) {
+      return {pack<T>(a0, b0), pack<T>(a1, b1)};
+    } else {
+      const uint32_t low = pack<T>(a0, a1), high = pack<T>(b0, b1);
+      const bool keeps_low = lane.pair % 2 == 0;
+      const uint32_t swapped = __shfl_xor_sync(ptx::kAllLanes, keeps_low ? high : low, 1);
+      return keeps_low ? uint2{low, swapped} : uint2{swapped, high};
+    }
+  }
+
+  Span sums_[kGroups][kWarpSpans] = {};
+};
+
+template <typename V, int kGroups>
+__device__ __forceinline__ void run_accumulator(const Params& p, Pipeline<V>& ring, Piece piece,
+                                                int first_dim, int first_row) {
+  Cursor<V> at;
+  do {
+    const Lane lane;
+    Outputs<V, kGroups> outputs;
+    for (int key = piece.begin; key < piece.end; key += kTileKeys, at.advance()) {
+      ring.loaded[at.stage].wait(at.parity);
+      ring.scored[at.stage].wait(at.parity);
+      outputs.rescale(ring.stages[at.stage], lane);
+      outputs.add(ring.stages[at.stage], lane, first_dim);
+      ring.emptied[at.stage].arrive_as_warp();
+    }
+    const bool whole = piece.partial < 0;
+    const int64_t row = int64_t{whole ? piece.request : piece.partial} * p.rows + first_row;
+    outputs.store((whole ? p.out : p.partial_out) + row * kLatentDim + first_dim,
+                  p.rows - first_row, p.value_scale);
+  } while (next_piece(p, piece));
+}
+
+}  // namespace ddtree::verify

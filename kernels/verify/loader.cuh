@@ -1,0 +1,81 @@
+// The loader warp: gathers latents from the pool into the ring, as far ahead as the ring allows.
+#pragma once
+
+#include "pipeline.cuh"
+
+namespace ddtree::verify {
+
+// All ones is NaN in bf16, fp16 and e4m3. A bad slot or length reads this row, so the request's
+// output shows the fault and no memory outside the pool is touched.
+struct alignas(16) NanRow {
+  uint16_t values[kKeyDim];
+  constexpr NanRow() : values{} {
+    for (uint16_t& value : values) value = 0xffff;
+  }
+};
+__device__ const NanRow kNanRow{};
+
+// Slot numbers are fetched this many keys at a time, one fetch ahead of the copies.
+constexpr int kFetchKeys = 2 * ptx::kWarpSize;
+
+struct FetchedSlots {
+  int64_t first_half, second_half;
+};
+
+// Keys past the end repeat the last one: its weight there is zero, and unlike junk it is finite.
+__device__ __forceinline__ FetchedSlots fetch_slots(const Params& p, const Piece& piece, int key) {
+  const int64_t row = piece.request * p.slots_stride;
+  return {p.slots[row + min(key, piece.end - 1)],
+          p.slots[row + min(key + ptx::kWarpSize, piece.end - 1)]};
+}
+
+__device__ __forceinline__ uintptr_t latent_address(const Params& p, const Piece& piece,
+                                                    int64_t slot) {
+  const bool valid = piece.prefix_len >= 0 && slot >= 0 && slot < p.pool_rows;
+  return valid ? reinterpret_cast<uintptr_t>(p.pool + slot * p.pool_row_bytes)
+               : reinterpret_cast<uintptr_t>(&kNanRow);
+}
+
+// Lane `first_lane + k` holds the address of key k.
+template <typename V>
+__device__ __forceinline__ void copy_tile(Stage<V>& stage, uintptr_t address, int first_lane,
+                                          int lane) {
+  constexpr int kLanesPerKey = V::kRowChunks / 9;
+#pragma unroll
+  for (int first = 0; first < kTileKeys; first += ptx::kWarpSize / kLanesPerKey) {
+    const int key = first + lane / kLanesPerKey;
+    const uintptr_t latent = __shfl_sync(ptx::kAllLanes, address, first_lane + key);
+    const uint4* source = reinterpret_cast<const uint4*>(latent) + lane % kLanesPerKey;
+    uint4* target = stage.key(key) + lane % kLanesPerKey;
+#pragma unroll
+    for (int chunk = 0; chunk < V::kRowChunks; chunk += kLanesPerKey) {
+      ptx::copy_async(target + chunk, source + chunk);
+    }
+  }
+}
+
+template <typename V>
+__device__ __forceinline__ void run_loader(const Params& p, Pipeline<V>& ring, Piece piece) {
+  const int lane = Lane{}.index;
+  Cursor<V> at;
+  bool ring_is_new = true;
+  do {
+    FetchedSlots slots = fetch_slots(p, piece, piece.begin + lane);
+    for (int first = piece.begin; first < piece.end; first += kFetchKeys) {
+      const uintptr_t first_half = latent_address(p, piece, slots.first_half);
+      const uintptr_t second_half = latent_address(p, piece, slots.second_half);
+      slots = fetch_slots(p, piece, first + kFetchKeys + lane);
+      for (int key = 0; key < min(kFetchKeys, piece.end - first); key += kTileKeys) {
+        if (!ring_is_new) ring.emptied[at.stage].wait(at.parity ^ 1);
+        copy_tile(ring.stages[at.stage], key < ptx::kWarpSize ? first_half : second_half,
+                  key % ptx::kWarpSize, lane);
+        ring.loaded[at.stage].arrive_after_copies();
+        at.advance();
+        ring_is_new &= at.stage != 0;
+      }
+    }
+  } while (next_piece(p, piece));
+  ptx::wait_for_copies();
+}
+
+}  // namespace ddtree::verify

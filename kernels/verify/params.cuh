@@ -1,0 +1,62 @@
+// What the planning, attention and combine kernels agree on. docs/kernel.md explains the design.
+#pragma once
+
+#include <cstdint>
+
+#include "../numbers.cuh"
+
+namespace ddtree::verify {
+
+constexpr int kLatentDim = 512;  // the values, and the first part of the keys
+constexpr int kRopeDim = 64;
+constexpr int kKeyDim = kLatentDim + kRopeDim;
+
+// A row is one head of one node. A block keeps its rows' queries and outputs in registers.
+constexpr int kGroupRows = 16;
+constexpr int kMaxGroups = 3;
+constexpr int kTileKeys = 16;
+
+// Finite, so that differences of maxima never give NaN when a row has seen no key yet.
+constexpr float kNoScore = -1e30f;
+
+// The batch's keys, laid end to end, are cut into equal partitions. A piece is the part of one
+// request that lies in one partition. Entry p of the plan is partition p's first piece.
+struct alignas(16) Piece {
+  int request;
+  int begin, end;       // keys; equal in a partition with no work
+  int prefix_len;       // negative if the caller's length does not fit the slot table
+  int partial;          // where the result goes in the scratch; negative if the request is whole
+  int next;             // the partition's next piece, or negative
+  int first_partition;  // of the request
+  int splits;           // pieces in the request
+};
+
+// A partition holds at most two unfinished pieces: one that continues a request and one that
+// starts one. So the scratch does not grow with the batch.
+__host__ __device__ constexpr int partial_index(int partition, bool starts_request) {
+  return 2 * partition + starts_request;
+}
+
+// 16-bit values addressed by token (request * nodes + node) and head.
+struct QueryPart {
+  const uint16_t* data;
+  int64_t token_stride, head_stride;
+};
+
+struct Params {
+  QueryPart q_latent, q_rope;
+  const char* pool;
+  int64_t pool_rows, pool_row_bytes;
+  Indices slots;
+  int64_t slots_stride;
+  const uint8_t* mask;  // [batch, nodes, nodes]; null for a chain
+  const Piece* plan;
+  uint16_t* out;           // [batch, rows, 512]
+  uint16_t* partial_out;   // [2 * partitions, rows, 512], each normalised by its own sum
+  float* partial_log_sum;  // [2 * partitions, rows], base 2
+  int nodes, heads, rows;
+  float score_scale;  // sm_scale * kv_scale * log2(e)
+  float value_scale;
+};
+
+}  // namespace ddtree::verify

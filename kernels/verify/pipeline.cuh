@@ -1,0 +1,79 @@
+// The ring of shared-memory stages through which a block's three kinds of warp pass each tile:
+// the loader fills it with latents, the scorers add softmax weights, the accumulators empty it.
+#pragma once
+
+#include "../ptx.cuh"
+#include "params.cuh"
+
+namespace ddtree::verify {
+
+// sm_120's limit for a block. Every architecture is held to it, so all run the same tiles.
+constexpr int kSharedLimit = 101376;
+
+constexpr int kLoaderWarp = kMaxGroups;  // the warps before it score one group each
+constexpr int kAccumulatorWarps = 4;
+constexpr int kAttendThreads = (kMaxGroups + 1 + kAccumulatorWarps) * ptx::kWarpSize;
+
+template <typename Query_, typename Stored_>
+struct Variant {
+  using Query = Query_;
+  using Stored = Stored_;
+  static constexpr bool kFp8 = std::is_same_v<Stored, fp8>;
+  // The hardware widens fp8 to fp16 only, so fp8 pools multiply in fp16 whatever the query is.
+  using Operand = std::conditional_t<kFp8, half, Query>;
+  static constexpr int kChunkDims = sizeof(uint4) / sizeof(Stored);
+  static constexpr int kRowChunks = kKeyDim / kChunkDims;
+  static constexpr int kStages = kFp8 ? 9 : 5;
+};
+
+template <typename V>
+struct Stage {
+  struct Line {
+    uint4 chunks[V::kRowChunks];
+    // Pads a line to an odd number of chunks, against bank conflicts. Shared memory is full, so
+    // line r's padding carries the factor that rescales row r of each group.
+    float rescale[4];
+  };
+  Line lines[kTileKeys];
+  uint4 weights[kMaxGroups][ptx::kWarpSize];  // MMA A fragments, passed lane to lane
+
+  // Neighbouring keys lie four lines apart: the scorers read 64 bytes of two of them at once.
+  __device__ __forceinline__ uint4* key(int k) {
+    return lines[(k & 8) | (k & 1) << 2 | (k & 7) >> 1].chunks;
+  }
+};
+
+template <typename V>
+struct Pipeline {
+  Stage<V> stages[V::kStages];
+  ptx::Barrier loaded[V::kStages], scored[V::kStages], emptied[V::kStages];
+};
+
+// A warp's place in the ring.
+template <typename V>
+struct Cursor {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  __device__ __forceinline__ void advance() {
+    if (++stage == V::kStages) {
+      stage = 0;
+      parity ^= 1;
+    }
+  }
+};
+
+// A lane's place in an MMA fragment: rows `row` and `row + 8`, columns 2 * `pair` and the next.
+struct Lane {
+  int index = ptx::lane_index();
+  int row = index / 4;
+  int pair = index % 4;
+};
+
+__device__ __forceinline__ bool next_piece(const Params& p, Piece& piece) {
+  if (piece.next < 0) return false;
+  piece = p.plan[piece.next];
+  return true;
+}
+
+}  // namespace ddtree::verify

@@ -1,0 +1,1 @@
+"""Fast speculative decoding for MLA models in SGLang."""

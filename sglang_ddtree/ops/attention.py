@@ -1,0 +1,103 @@
+"""MLA attention of a draft tree over a paged prefix."""
+
+import torch
+
+from sglang_ddtree.ops import checks, reference
+from sglang_ddtree.ops.checks import KEY_DIM, LATENT_DIM, ROPE_DIM
+from sglang_ddtree.ops.device import launch
+from sglang_ddtree.ops.plan import VerifyPlan, plan_verify
+
+_LOAD_BYTES = 16
+
+
+def verify_attention(
+    q: torch.Tensor,
+    kv_pool: torch.Tensor,
+    slots: torch.Tensor,
+    prefix_lens: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    sm_scale: float = 192**-0.5,
+    kv_scale: float = 1.0,
+    *,
+    q_rope: torch.Tensor | None = None,
+    plan: VerifyPlan | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Attends each of B requests' N nodes, with H heads, to its prefix and the nodes it sees.
+
+    On a GPU this never waits for the device, so a CUDA graph can capture it. For the same reason
+    a slot or length that is out of range turns that request's output to NaN; on a CPU it raises.
+
+    Args:
+        q: [B, N, H, 576], 512 absorbed values and then 64 of rope; bf16 or fp16, or fp32 on a CPU.
+        kv_pool: [S, 576] or [S, 1, 576], in q's dtype or fp8 e4m3. V is the first 512 values.
+        slots: [B, W]; row b lists its prefix's slots and then its nodes'. The rest is never read.
+        prefix_lens: [B]; may hold 0.
+        mask: [B, N, N] bool, true where node i sees node j. None is a chain.
+        sm_scale: The softmax scale. The default ignores YaRN, so pass the model's own.
+        kv_scale: A latent's true value is its stored value times this.
+        q_rope: [B, N, H, 64], if q holds only the absorbed values.
+        plan: From `plan_verify` on the same lengths, to plan once for all layers.
+        out: A contiguous [B, N, H, 512] tensor to write to.
+
+    Returns:
+        [B, N, H, 512] in q's dtype. A node that sees no key gets zeros.
+    """
+    checks.check_queries(q, q_rope)
+    batch, nodes, heads, _ = q.shape
+    checks.check_layout(slots, prefix_lens, nodes, heads)
+    checks.expect_shape("slots", slots, batch, "W")
+    checks.check_scales(sm_scale, kv_scale)
+    pool = kv_pool.squeeze(1) if kv_pool.dim() == 3 else kv_pool
+    checks.expect_shape("kv_pool", pool, "S", KEY_DIM)
+    checks.expect_dtype("kv_pool", pool, q.dtype, torch.float8_e4m3fn)
+    if mask is not None:
+        checks.expect_shape("mask", mask, batch, nodes, nodes)
+        checks.expect_dtype("mask", mask, torch.bool)
+    checks.expect_one_device(q=q, q_rope=q_rope, kv_pool=pool, slots=slots, mask=mask, out=out)
+    if out is None:
+        out = q.new_empty(batch, nodes, heads, LATENT_DIM)
+    else:
+        checks.expect_shape("out", out, batch, nodes, heads, LATENT_DIM)
+        checks.expect_dtype("out", out, q.dtype)
+
+    if not q.is_cuda or batch == 0:
+        q = q if q_rope is None else torch.cat([q, q_rope], dim=-1)
+        return out.copy_(
+            reference.verify_attention(q, pool, slots, prefix_lens, mask, sm_scale, kv_scale)
+        )
+
+    if not _has_aligned_rows(pool):
+        raise ValueError(f"kv_pool's rows must be contiguous and aligned to {_LOAD_BYTES} bytes")
+    if not (out.is_contiguous() and _has_aligned_rows(out)):
+        raise ValueError(f"out must be contiguous and aligned to {_LOAD_BYTES} bytes")
+    plan = plan or plan_verify(slots, prefix_lens, nodes, heads)
+    assert plan is not None
+    checks.expect_one_device(q=q, plan=plan.pieces)
+    if plan.shape != (shape := (batch, nodes, heads, slots.shape[1])):
+        raise ValueError(f"plan was made for (B, N, H, W) = {plan.shape}, not {shape}")
+
+    q_parts = q.split([LATENT_DIM, ROPE_DIM], dim=-1) if q_rope is None else (q, q_rope)
+    launch(
+        q.device,
+        "attend",
+        *(_with_aligned_rows(part.detach().flatten(0, 1)) for part in q_parts),
+        pool,
+        slots if slots.stride(1) == 1 else slots.contiguous(),
+        None if mask is None else mask.contiguous(),
+        *(plan.pieces, plan.partial_out, plan.partial_log_sum, out),
+        *(float(sm_scale), float(kv_scale)),
+    )
+    return out
+
+
+def _has_aligned_rows(tensor: torch.Tensor) -> bool:
+    *row_strides, last_stride = tensor.stride()
+    offsets = [tensor.data_ptr(), *(stride * tensor.element_size() for stride in row_strides)]
+    return last_stride == 1 and all(offset % _LOAD_BYTES == 0 for offset in offsets)
+
+
+def _with_aligned_rows(tensor: torch.Tensor) -> torch.Tensor:
+    if _has_aligned_rows(tensor):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

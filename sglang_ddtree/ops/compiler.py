@@ -1,0 +1,106 @@
+"""Compiles kernels/ with nvcc, once for each source, compiler and architecture."""
+
+import functools
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from sglang_ddtree import paths
+
+OLDEST_ARCH = 80
+_FLAGS = [
+    *("-std=c++17", "-O3", "-shared", "-Xcompiler=-fPIC,-fvisibility=hidden"),
+    "-Xptxas=-v",  # the resource report that `sglang-ddtree build` checks
+]
+
+
+class CompileError(RuntimeError):
+    pass
+
+
+def find_nvcc() -> str:
+    for variable in ("CUDA_HOME", "CUDA_PATH"):
+        if home := os.environ.get(variable):
+            if nvcc := shutil.which(Path(home, "bin", "nvcc")):
+                return str(nvcc)
+            raise CompileError(
+                f"{variable} is {home}, which has no bin/nvcc. The ddtree kernels are compiled on "
+                f"first use: point {variable} at a CUDA toolkit (12.8 or later)."
+            )
+    if nvcc := shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc"):
+        return nvcc
+    raise CompileError(
+        "nvcc was not found, and the ddtree kernels are compiled on first use. Install the CUDA "
+        "toolkit (12.8 or later), then put nvcc on PATH or set CUDA_HOME."
+    )
+
+
+def _run(command: list[str]) -> str:
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if done.returncode != 0:
+        raise CompileError(f"nvcc failed: {' '.join(command)}\n{done.stdout}")
+    return done.stdout
+
+
+def _fingerprint(nvcc: str) -> str:
+    digest = hashlib.sha256()
+    digest.update(repr([_run([nvcc, "--version"]), version("apache-tvm-ffi"), _FLAGS]).encode())
+    for source in sorted(paths.KERNELS.rglob("*.cu*")):
+        digest.update(source.name.encode() + source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _compile(nvcc: str, arch: int, library: Path) -> None:
+    from tvm_ffi import libinfo
+
+    command = [
+        *(nvcc, *_FLAGS, f"-gencode=arch=compute_{arch},code=sm_{arch}"),
+        *(f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"),
+        *(f"-L{Path(libinfo.find_libtvm_ffi()).parent}", "-ltvm_ffi"),
+        str(paths.KERNELS / "bindings.cu"),
+    ]
+    # Published by renaming, so that an interrupted compile leaves nothing half written.
+    with tempfile.TemporaryDirectory(dir=library.parent) as staging:
+        staged = Path(staging, library.name)
+        library.with_suffix(".log").write_text(_run([*command, "-o", str(staged)]))
+        staged.replace(library)
+
+
+def build(arch: int) -> Path:
+    """The library for `arch` (120 for sm_120). The compiler's report lies beside it as .log."""
+    if arch < OLDEST_ARCH:
+        raise CompileError(f"The ddtree kernels need sm_{OLDEST_ARCH} or later, not sm_{arch}.")
+    nvcc = find_nvcc()
+    if f"sm_{arch}" not in _run([nvcc, "--list-gpu-code"]).split():
+        raise CompileError(
+            f"{nvcc} cannot compile for sm_{arch}. Check the architecture, or set CUDA_HOME to a "
+            "newer CUDA toolkit (sm_100 and sm_120 need 12.8 or later)."
+        )
+    library = paths.cache_dir() / f"kernels-sm_{arch}-{_fingerprint(nvcc)}.so"
+    if library.exists():
+        return library
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(library.with_suffix(".lock")):  # every rank arrives here at once
+            if not library.exists():
+                _compile(nvcc, arch, library)
+    except OSError as error:
+        raise CompileError(
+            f"Cannot write the compiled kernels to {library.parent} ({error}). "
+            "Set SGLANG_DDTREE_CACHE_DIR to a writable folder."
+        ) from error
+    return library
+
+
+@functools.cache
+def load(arch: int) -> Any:
+    import tvm_ffi
+
+    return tvm_ffi.load_module(str(build(arch)))

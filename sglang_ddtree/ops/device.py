@@ -1,0 +1,29 @@
+"""What a launch needs to know about its GPU."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sglang_ddtree.ops import compiler
+
+
+@dataclass(frozen=True)
+class Gpu:
+    arch: int
+    sm_count: int
+    kernels: Any
+
+
+@functools.cache
+def gpu(device: torch.device) -> Gpu:
+    """Compiles the kernels if this machine has not done so before."""
+    properties = torch.cuda.get_device_properties(device)
+    arch = 10 * properties.major + properties.minor
+    return Gpu(arch, properties.multi_processor_count, compiler.load(arch))
+
+
+def launch(device: torch.device, kernel: str, *arguments: object) -> None:
+    with torch.cuda.device(device):
+        gpu(device).kernels[kernel](*arguments, torch.cuda.current_stream().cuda_stream)
