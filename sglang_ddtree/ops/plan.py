@@ -56,6 +56,13 @@ def allocate_plan(
     )
 
 
+def fill_plan(plan: VerifyPlan, prefix_lens: torch.Tensor, min_partition_keys: int) -> None:
+    batch, nodes, _, width = plan.shape
+    starts = plan.pieces.new_empty(batch + 1)
+    tensors = (prefix_lens.contiguous(), plan.pieces, starts)
+    launch(starts.device, "plan", *tensors, nodes, width - nodes, min_partition_keys)
+
+
 def plan_verify(
     slots: torch.Tensor, prefix_lens: torch.Tensor, nodes: int, heads: int
 ) -> VerifyPlan | None:
@@ -72,7 +79,5 @@ def plan_verify(
     min_keys = _MIN_QUEUED_PARTITION_KEYS if blocks_queue else _MIN_PARTITION_KEYS
 
     plan = allocate_plan((batch, nodes, heads, width), partitions, device)
-    starts = torch.empty(batch + 1, dtype=torch.int32, device=device)
-    lens = prefix_lens.contiguous()
-    launch(device, "plan", lens, plan.pieces, starts, nodes, width - nodes, min_keys)
+    fill_plan(plan, prefix_lens, min_keys)
     return plan

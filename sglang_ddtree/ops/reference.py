@@ -12,7 +12,7 @@ def chain_mask(nodes: int, device: torch.device | str) -> torch.Tensor:
 def tree_attention(
     q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor, sm_scale: float
 ) -> torch.Tensor:
-    """One request and one KV head: q [N, H, D] over keys [L + N, D], of which the nodes are last."""
+    """One request and one KV head: q [N, H, D] over keys [L + N, D], the nodes last."""
     scores = torch.einsum("nhd,kd->hnk", q, keys) * sm_scale
     scores[..., -len(mask) :].masked_fill_(~mask, -torch.inf)
     sees_nothing = scores.amax(-1, keepdim=True) == -torch.inf

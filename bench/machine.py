@@ -1,0 +1,26 @@
+"""What a result was measured on."""
+
+import sys
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import torch
+
+_PACKAGES = ("sglang-ddtree", "sglang", "sglang-kernel", "flashinfer-python", "torch", "triton")
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a CUDA GPU, and torch sees none.")
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+def describe() -> dict[str, Any]:
+    versions = {package: _version(package) for package in _PACKAGES}
+    return {"gpu": torch.cuda.get_device_name(), "versions": versions}

@@ -1,0 +1,114 @@
+"""Time a DFLASH step and the first token on the Kimi-rank stand-in, for each attention backend."""
+
+import argparse
+import json
+import random
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python bench/steps.py`
+
+from bench import machine, stand_in
+from sglang_ddtree.cli.server import Server
+from sglang_ddtree.errors import CommandError
+
+FORMAT_VERSION = 1
+_REPEATS = 3
+_FEW_TOKENS = 8
+
+
+class _Client:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._rng = random.Random(0)
+
+    def fresh_tokens(self, count: int) -> list[int]:
+        return self._rng.choices(range(2, stand_in.VOCAB - 2), k=count)
+
+    def generate(self, prompt: list[int], tokens: int) -> tuple[float, dict[str, Any]]:
+        sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        started = time.perf_counter()
+        reply = self._server.call("/generate", {"input_ids": prompt, "sampling_params": sampling})
+        return (time.perf_counter() - started) * 1e3, reply["meta_info"]
+
+    def step_ms(self, context: int, tokens: int) -> float:
+        """The difference between a long and a short answer to one cached prompt."""
+        prompt = self.fresh_tokens(context)
+        self.generate(prompt, _FEW_TOKENS)
+        times = []
+        for _ in range(_REPEATS):
+            short_ms, short = self.generate(prompt, _FEW_TOKENS)
+            long_ms, long = self.generate(prompt, _FEW_TOKENS + tokens)
+            times.append((long_ms - short_ms) / (long["spec_verify_ct"] - short["spec_verify_ct"]))
+        return statistics.median(times)
+
+    def first_token_ms(self, cached: int, new: int) -> float:
+        prefix = self.fresh_tokens(cached)
+        times = []
+        for _ in range(1 + _REPEATS):  # the first fills the cache and compiles kernels
+            ms, meta = self.generate(prefix + self.fresh_tokens(new), 1)
+            times.append(ms)
+        if not cached <= meta["cached_tokens"] < cached + 8:
+            raise CommandError(f"{meta['cached_tokens']} tokens were cached, not {cached}")
+        return statistics.median(times[1:])
+
+
+def _measure(config: Path, backend: str, flags: list[str]) -> dict[str, float]:
+    print(f"starting the stand-in with --attention-backend {backend}", flush=True)
+    flags = ["--attention-backend", backend, *flags]
+    with Server(str(config), *flags, env=stand_in.ENVIRONMENT) as server:
+        server.wait_until_ready()
+        client = _Client(server)
+        try:
+            return {
+                "step, 256 context": client.step_ms(256, tokens=128),
+                "step, 32k context": client.step_ms(32_768, tokens=48),
+                "first token, 32k cold": client.first_token_ms(0, 32_768),
+                "first token, 2k over 128k cached": client.first_token_ms(131_072, 2048),
+            }
+        except OSError as error:
+            raise server.failure(f"failed a request: {error}") from error
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to SGLang.")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
+    parser.add_argument("--backends", nargs="+", default=["ddtree", "triton", "flashinfer"])
+    parser.add_argument("--layers", type=int, default=8, help="each after the first takes 4.2 GB")
+    args, flags = parser.parse_known_args()
+    if args.layers < 2:
+        parser.error("--layers must be at least 2")
+    machine.require_gpu()
+    args.out.mkdir(parents=True, exist_ok=True)
+
+    times: dict[str, dict[str, float]] = {}
+    results = {
+        "format_version": FORMAT_VERSION,
+        **machine.describe(),
+        "model": stand_in.LABEL,
+        "layers": args.layers,
+        "flags": flags,
+        "milliseconds": times,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        config = stand_in.write(Path(folder), args.layers)
+        for backend in args.backends:
+            try:
+                times[backend] = _measure(config, backend, flags)
+            except CommandError as error:
+                sys.exit(str(error))
+            (args.out / "steps.json").write_text(json.dumps(results, indent=1) + "\n")
+
+    print(f"\n{stand_in.LABEL}, {args.layers} layers, on {results['gpu']}; milliseconds\n")
+    print(f"| | {' | '.join(times)} |\n|---|{'--:|' * len(times)}")
+    for measure in times[args.backends[0]]:
+        print(f"| {measure} | {' | '.join(f'{ms[measure]:.2f}' for ms in times.values())} |")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

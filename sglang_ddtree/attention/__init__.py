@@ -1,0 +1,1 @@
+"""The `ddtree` attention backend."""

@@ -1,0 +1,204 @@
+"""The backend for MLA models: our kernel for decoding and verifying, SGLang's for prefill."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.models.deepseek_common.attention_backend_handler import (
+    AttentionBackendRegistry,
+    AttnForwardMethod,
+)
+from sglang.srt.utils import get_cuda_graph_max_batch_size
+
+from sglang_ddtree import ops
+from sglang_ddtree.attention import support
+from sglang_ddtree.attention.step import Step, snapshot_slots
+from sglang_ddtree.attention.tree_mask import TreeMask
+from sglang_ddtree.ops.device import gpu
+
+# FlashInfer's prefill is the faster, and is built for these query-key and value sizes.
+_FLASHINFER_HEAD_DIMS = (192, 128)
+
+
+def is_tree_step(mode: Any) -> bool:
+    """Whether every request has the same few new tokens. The other modes are prefill."""
+    return mode.is_decode_or_idle() or mode.is_target_verify() or mode.is_draft_extend_v2()
+
+
+def kv_scale(layer: Any) -> float:
+    return 1.0 if layer.k_scale is None else layer.k_scale_float
+
+
+class DDTreeAttnBackend(TritonAttnBackend):
+    def __init__(self, runner: Any, skip_prefill: bool = False) -> None:
+        super().__init__(runner, skip_prefill)
+        layers = [layer for layer in runner.model.modules() if isinstance(layer, RadixAttention)]
+        self._check_runner(runner, layers)
+
+        self.step: Step | None = None
+        self._mask: TreeMask | None = None
+        if self.num_draft_tokens and not self.is_draft_runner:
+            max_batch = get_cuda_graph_max_batch_size(runner.req_to_token_pool.size)
+            self._mask = TreeMask(max_batch, self.num_draft_tokens, self.device)
+            self._verify_mask = self._mask.for_sglang
+
+        self._has_kv_scales = any(kv_scale(layer) != 1.0 for layer in layers)
+        for layer in layers:
+            if self.use_mla and layer.k_scale is not None:
+                layer.v_scale_float = (
+                    layer.k_scale_float
+                )  # V is a slice of K, stored with K's scale
+        # SGLang hands q and k over in two parts, saving two copies, but then drops this scaling.
+        self._takes_split_inputs = not getattr(
+            runner.model_config.hf_text_config, "llama_4_scaling", None
+        )
+        self._prefill_name, self._prefill = self._create_prefill(runner)
+
+    def _check_runner(self, runner: Any, layers: list[Any]) -> None:
+        if runner.dtype not in (torch.bfloat16, torch.float16):
+            raise support.refuse(f"{runner.dtype} on a GPU", "Use --dtype bfloat16 or float16")
+        if runner.kv_cache_dtype not in (runner.dtype, torch.float8_e4m3fn):
+            raise support.refuse(
+                f"a {runner.kv_cache_dtype} KV cache under a {runner.dtype} model",
+                "Use --kv-cache-dtype fp8_e4m3 or the model's dtype",
+            )
+        check_plain_softmax(layers)
+        gpu(self.req_to_token.device)  # compiles now, so that a failure stops start-up
+
+    def _create_prefill(self, runner: Any) -> tuple[str, Any]:
+        config = runner.model_config
+        head_dims = (config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim)
+        # Of SGLang's prefill paths, only Triton's absorbed one applies KV scales.
+        if self.skip_prefill or self._has_kv_scales or head_dims != _FLASHINFER_HEAD_DIMS:
+            return "triton", super()
+        from sglang.srt.layers.attention.flashinfer_mla_backend import FlashInferMLAAttnBackend
+
+        return "flashinfer", FlashInferMLAAttnBackend(runner)
+
+    def describe(self) -> dict[str, str]:
+        kernel = f"ddtree CUDA kernel (sm_{gpu(self.req_to_token.device).arch})"
+        return {"decode": kernel, "prefill": self._prefill_name}
+
+    def choose_mla_method(self, attention: Any, batch: Any) -> Any:
+        """The name left on `attention` decides whether q and k arrive whole or in two parts."""
+        if is_tree_step(batch.forward_mode):
+            if not self._takes_split_inputs:
+                attention.current_attention_backend = "triton"
+            return AttnForwardMethod.MLA
+        attention.current_attention_backend = self._prefill_name
+        if self._has_kv_scales:
+            return AttnForwardMethod.MLA
+        return AttentionBackendRegistry.get_handler(self._prefill_name)(attention, batch)
+
+    # Once a pass. Everything that depends on lengths is done on the device, inside the graph.
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        """Allocates nothing: the parent's buffers grow with batch x nodes x context."""
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        if is_tree_step(forward_batch.forward_mode):
+            self.init_forward_metadata_out_graph(forward_batch)
+            self.init_forward_metadata_in_graph(forward_batch)
+        else:
+            self._prefill.init_forward_metadata(forward_batch)
+
+    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+        if not is_tree_step(forward_batch.forward_mode):
+            raise support.refuse(
+                "full CUDA graphs for prefill", "Use --cuda-graph-backend-prefill breakable"
+            )
+        if forward_batch.forward_mode.is_target_verify():
+            self.update_verify_buffers_to_fill_after_draft(forward_batch.spec_info, None)
+
+    def update_verify_buffers_to_fill_after_draft(
+        self, spec_info: Any, cuda_graph_bs: int | None
+    ) -> None:
+        if self._mask is not None:
+            self._mask.load(spec_info.custom_mask, spec_info.draft_token_num)
+
+    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+        mode, batch_size = forward_batch.forward_mode, forward_batch.batch_size
+        # A draft step's inputs come from `DraftStepsBackend`.
+        if mode.is_idle() or self.skip_prefill:
+            return
+        lens, mask = forward_batch.seq_lens[:batch_size], None
+        if mode.is_target_verify():
+            nodes = forward_batch.spec_info.draft_token_num
+            if self._mask is not None:
+                mask = self._mask.view(batch_size, nodes)
+        else:
+            nodes = 1 if mode.is_decode() else self.num_draft_tokens
+            # These modes count the new tokens in the length, but not in rows added as padding.
+            lens = (lens - nodes).clamp_(min=0)
+        slots = snapshot_slots(self.req_to_token, forward_batch)
+        self.step = Step.create(slots, lens, nodes, self.num_head, mask)
+
+    def init_mha_chunk_metadata(self, *args: Any, **kwargs: Any) -> None:
+        self._prefill.init_mha_chunk_metadata(*args, **kwargs)
+
+    # Once a layer.
+
+    def forward_extend(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        layer: Any,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        is_ours = is_tree_step(forward_batch.forward_mode)
+        forward = self.forward_decode if is_ours else self._prefill.forward_extend
+        return forward(q, k, v, layer, forward_batch, save_kv_cache, **kwargs)
+
+    @torch.compiler.disable
+    def forward_decode(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        layer: Any,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        q_rope: torch.Tensor | None = None,
+        k_rope: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if save_kv_cache:
+            self._store(k, k_rope, v, layer, forward_batch)
+        assert self.step is not None, "SGLang ran a layer before init_forward_metadata"
+        return self._attend(self.step, q, q_rope, layer)
+
+    def _store(
+        self, k: torch.Tensor, k_rope: torch.Tensor | None, v: torch.Tensor, layer: Any, batch: Any
+    ) -> None:
+        if (scale := kv_scale(layer)) != 1.0:
+            k, k_rope = k / scale, None if k_rope is None else k_rope / scale
+        where = KVWriteLoc.for_batch(batch)
+        if k_rope is None:
+            self.token_to_kv_pool.set_kv_buffer(layer, where, k, v)
+        else:
+            self.token_to_kv_pool.set_mla_kv_buffer(layer, where, k, k_rope)
+
+    def _attend(
+        self, step: Step, q: torch.Tensor, q_rope: torch.Tensor | None, layer: Any
+    ) -> torch.Tensor:
+        out = ops.verify_attention(
+            step.to_nodes(q.reshape(len(q), layer.tp_q_head_num, -1)),
+            self.token_to_kv_pool.get_key_buffer(layer.layer_id),
+            step.slots,
+            step.prefix_lens,
+            step.mask,
+            layer.scaling,
+            kv_scale(layer),
+            q_rope=None if q_rope is None else step.to_nodes(q_rope),
+            plan=step.plan,
+        )
+        return step.to_tokens(out, len(q))
+
+
+def check_plain_softmax(layers: list[Any]) -> None:
+    if any(layer.logit_cap or (layer.sliding_window_size or -1) > 0 for layer in layers):
+        raise support.refuse("sliding windows or logit caps on this path", "Serve another model")

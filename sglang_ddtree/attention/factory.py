@@ -1,0 +1,87 @@
+"""Picks the backend class for a model runner, and hooks the places where SGLang needs it."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.layers.attention.triton_backend import TritonMultiStepDraftBackend
+from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry
+from sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha import (
+    resolve_attn_backend,
+)
+from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
+
+from sglang_ddtree.attention import support
+from sglang_ddtree.attention.backend import DDTreeAttnBackend
+from sglang_ddtree.attention.draft_steps import DraftStepsBackend
+from sglang_ddtree.attention.gqa_drafter import GqaDrafterBackend
+from sglang_ddtree.compat import hooks
+from sglang_ddtree.compat.cpu import hooks as cpu_hooks
+from sglang_ddtree.compat.cpu.backend import CpuAttnBackend
+from sglang_ddtree.plugin import BACKEND
+
+logger = logging.getLogger(__name__)
+
+# What runs where, for /server_info.
+_paths: dict[str, dict[str, str]] = {}
+
+
+def create_backend(runner: Any) -> DDTreeAttnBackend | GqaDrafterBackend:
+    _install_hooks(runner)
+    backend = _backend_class(runner)(runner)
+    role = "drafter" if runner.is_draft_worker else "target"
+    if role not in _paths:
+        _paths[role] = backend.describe()
+        logger.info("ddtree: %s attention: %s", role, _paths[role])
+    return backend
+
+
+def _backend_class(runner: Any) -> type[DDTreeAttnBackend | GqaDrafterBackend]:
+    if runner.device == "cpu":
+        return CpuAttnBackend
+    # A target that the kernel does not fit was handed to Triton when the arguments were resolved.
+    return GqaDrafterBackend if support.kernel_obstacle(runner.model_config) else DDTreeAttnBackend
+
+
+def _install_hooks(runner: Any) -> None:
+    AttentionBackendRegistry.register(BACKEND, _choose_mla_method)
+    if BACKEND not in FORWARD_ABSORB_CORE_ATTENTION_BACKENDS:
+        FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(BACKEND)
+    hooks.wrap(
+        "sglang.srt.speculative.draft_utils.DraftBackendFactory._create_backend", _add_draft_backend
+    )
+    hooks.wrap("sglang.srt.managers.scheduler.Scheduler.get_internal_state", _add_paths)
+    if runner.device == "cpu":
+        cpu_hooks.install()
+
+
+def _choose_mla_method(attention: Any, batch: Any) -> Any:
+    return resolve_attn_backend(batch).choose_mla_method(attention, batch)
+
+
+def _add_draft_backend(
+    original: Callable[..., Any],
+    factory: Any,
+    field: str,
+    creators: dict[str, Callable[[], tuple[str, Any]]],
+    error_template: str,
+    stamps_children: bool = False,
+) -> Any:
+    """EAGLE looks its draft backends up in local tables. Only the multi-step one has children."""
+    runner, topk, steps = factory.draft_model_runner, factory.topk, factory.speculative_num_steps
+
+    def create() -> tuple[str, Any]:
+        backend_class = _backend_class(runner)
+        if not stamps_children:
+            return BACKEND, backend_class(runner)
+        if issubclass(backend_class, DDTreeAttnBackend):
+            return BACKEND, DraftStepsBackend(backend_class, runner, topk, steps)
+        return "triton", TritonMultiStepDraftBackend(runner, topk, steps)
+
+    return original(factory, field, {**creators, BACKEND: create}, error_template, stamps_children)
+
+
+def _add_paths(original: Callable[..., Any], *args: Any) -> Any:
+    reply = original(*args)
+    reply.internal_state[BACKEND] = {"attention": _paths}
+    return reply

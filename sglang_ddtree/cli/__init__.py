@@ -1,0 +1,28 @@
+"""The `sglang-ddtree` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from sglang_ddtree.cli import build, demo, serve
+from sglang_ddtree.errors import CommandError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="sglang-ddtree", description="Fast speculative decoding for MLA models in SGLang."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, command in (("serve", serve), ("demo", demo), ("build", build)):
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args))
+    except CommandError as error:
+        print(f"sglang-ddtree: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\nsglang-ddtree: interrupted", file=sys.stderr)
+        return 130

@@ -1,0 +1,77 @@
+"""Greedy answers through the OpenAI-compatible API, and how two of them compare."""
+
+import json
+import time
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from sglang_ddtree import paths
+
+# A bf16 logit between 8 and 32 moves in steps of 1/16 or 1/8, so the order of a sum can swap two
+# tokens whose log-probabilities are this close.
+NEAR_TIE = 0.13
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    tokens: list[int]
+    steps: int  # the target's forward passes after prefill, which gives the first token
+    seconds: float
+    runners_up: list[dict[int, float]]  # for each position, the likeliest tokens' log-probabilities
+
+
+class Agreement(Enum):
+    EQUAL = "equal"
+    NEAR_TIE = "equal up to a near-tie"
+    DIFFERENT = "different"
+
+
+def held_out_prompts() -> list[str]:
+    lines = (paths.MODELS / "prompts.jsonl").read_text(encoding="utf-8").splitlines()
+    return [json.loads(line)["prompt"] for line in lines]
+
+
+def client_for(url: str) -> Any:
+    import openai
+
+    direct = openai.DefaultHttpxClient(trust_env=False)  # a proxy cannot reach loopback
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=direct)
+
+
+def ask(client: Any, prompt: str, max_tokens: int, with_runners_up: bool = False) -> Answer:
+    started = time.perf_counter()
+    reply = client.chat.completions.create(
+        model="demo",
+        messages=[{"role": "user", "content": prompt}],
+        max_tokens=max_tokens,
+        temperature=0,
+        extra_body={"return_meta_info": True, "return_token_ids": True},
+        **({"logprobs": True, "top_logprobs": 4} if with_runners_up else {}),
+    )
+    seconds = time.perf_counter() - started
+    choice = reply.choices[0]
+    tokens, meta = choice.response_token_ids, choice.meta_info
+    runners_up = [
+        {token: log_prob for log_prob, token, _ in position}
+        for position in meta.get("output_top_logprobs", [])
+    ]
+    steps = meta.get("spec_verify_ct") or len(tokens) - 1
+    return Answer(choice.message.content or "", tokens, steps, seconds, runners_up)
+
+
+def tokens_per_step(answers: list[Answer]) -> float:
+    steps = sum(answer.steps for answer in answers)
+    return sum(len(answer.tokens) - 1 for answer in answers) / steps if steps else 1.0
+
+
+def compare(reference: Answer, tokens: list[int], near_tie: float = NEAR_TIE) -> Agreement:
+    """Judges the first difference only: past it, the two continue different texts."""
+    for expected, token, likeliest in zip(
+        reference.tokens, tokens, reference.runners_up, strict=False
+    ):
+        if token != expected:
+            gap = max(likeliest.values()) - likeliest.get(token, -float("inf"))
+            return Agreement.NEAR_TIE if gap <= near_tie else Agreement.DIFFERENT
+    return Agreement.EQUAL if tokens == reference.tokens else Agreement.DIFFERENT

@@ -1,0 +1,111 @@
+"""Start SGLang with a shipped config or a YAML file."""
+
+import argparse
+import os
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from sglang_ddtree import paths
+from sglang_ddtree.errors import CommandError
+
+_BUNDLED = "sglang_ddtree/models/"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "config", nargs="?", help="a name or a path; leave it out to list the names"
+    )
+    parser.add_argument("flags", nargs=argparse.REMAINDER, help="SGLang flags; they win")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.config is not None:
+        _start(find_config(args.config), args.flags)
+    for name, path in shipped_configs().items():
+        print(f"{name:14}{path.read_text().splitlines()[0].removeprefix('# ')}")
+    return 0
+
+
+def shipped_configs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(paths.SERVE_CONFIGS.glob("*.yaml"))}
+
+
+def find_config(name: str) -> Path:
+    shipped = shipped_configs()
+    if name in shipped:
+        return shipped[name]
+    if Path(name).is_file():
+        return Path(name)
+    raise CommandError(f"{name} is neither a file nor a shipped config ({', '.join(shipped)})")
+
+
+def _read_settings(config: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.safe_load(config.read_text(encoding="utf-8"))
+    except (OSError, UnicodeError, yaml.YAMLError) as error:
+        raise CommandError(f"cannot read {config} as UTF-8 YAML: {error}") from error
+    if not isinstance(settings, dict):
+        raise CommandError(f"{config} must hold SGLang flags as `name: value` lines")
+    return {str(name).replace("_", "-"): value for name, value in settings.items()}
+
+
+def _chosen(name: str, settings: dict[str, Any], flags: list[str]) -> str | None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(f"--{name}", dest="value", default=settings.get(name))
+    value = parser.parse_known_args(flags)[0].value
+    return None if value is None else str(value)
+
+
+def _has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def server_arguments(config: Path, flags: list[str]) -> list[str]:
+    settings = _read_settings(config)
+    arguments = ["--config", str(config)]
+    for name, value in settings.items():
+        if isinstance(value, str) and value.startswith(_BUNDLED):
+            arguments += [f"--{name}", str(paths.MODELS / value.removeprefix(_BUNDLED))]
+
+    device = _chosen("device", settings, flags)
+    if device is None and not _has_gpu():
+        print("sglang-ddtree: no GPU was found, so this serves on the CPU", file=sys.stderr)
+        device = "cpu"
+        arguments += ["--device", device]
+    if device == "cpu" and _chosen("dtype", settings, flags) is None:
+        arguments += ["--dtype", "float32"]  # most CPUs emulate bf16
+    return arguments + flags
+
+
+def _loopback_environment(settings: dict[str, Any], flags: list[str]) -> dict[str, str]:
+    """Whatever --host says, torch's rendezvous listens on every interface. One group of ranks on
+    one machine can meet in a file instead."""
+    several_groups = ("nnodes", "dp-size", "data-parallel-size", "dist-init-addr")
+    if any(_chosen(name, settings, flags) not in (None, "1") for name in several_groups):
+        return {}
+    if _chosen("disaggregation-mode", settings, flags) not in (None, "null"):
+        return {}
+    rendezvous = Path(tempfile.gettempdir(), f"sglang-ddtree-{uuid.uuid4().hex}")
+    return {
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": rendezvous.as_uri(),
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+
+
+def _start(config: Path, flags: list[str]) -> NoReturn:
+    arguments = server_arguments(config, flags)
+    environment = {**_loopback_environment(_read_settings(config), flags), **os.environ}
+    # SGLang's JIT needs `ninja`, which lies beside Python even if the venv is not activated.
+    environment["PATH"] = os.pathsep.join([os.environ["PATH"], str(Path(sys.executable).parent)])
+    os.execve(
+        sys.executable, [sys.executable, "-m", "sglang.launch_server", *arguments], environment
+    )

@@ -1,0 +1,103 @@
+"""A server in a child process, on loopback, that does not outlive its owner."""
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from sglang_ddtree.errors import CommandError
+
+_READY_LINE = "The server is fired up"
+_PR_SET_PDEATHSIG = 1
+_LOG_TAIL_LINES = 30
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+class Server:
+    """Starts at once. Use it in a `with` block, and call `wait_until_ready`."""
+
+    def __init__(self, config: str, *flags: str, env: Mapping[str, str] | None = None) -> None:
+        self.config = config
+        port = _free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self._folder = tempfile.TemporaryDirectory(prefix="sglang-ddtree-")
+        self._log_path = Path(self._folder.name, "server.log")
+        command = [sys.executable, "-m", "sglang_ddtree.cli", "serve", config, *flags]
+        prctl = ctypes.CDLL(None).prctl
+        with self._log_path.open("w") as log:
+            self._process = subprocess.Popen(
+                [*command, "--host", "127.0.0.1", "--port", str(port)],
+                env={
+                    **os.environ,
+                    "TMPDIR": self._folder.name,  # for its sockets and its rendezvous file
+                    "no_proxy": "127.0.0.1",  # it warms itself up over HTTP
+                    **(env or {}),
+                },
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # one process group, for `stop`
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+            )
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def log(self) -> str:
+        return self._log_path.read_text(errors="replace")
+
+    def failure(self, what: str) -> CommandError:
+        tail = "\n".join(self.log().splitlines()[-_LOG_TAIL_LINES:])
+        return CommandError(f"the {self.config} server {what}. Its log ends:\n{tail}")
+
+    def wait_until_ready(
+        self, timeout: float = 900, on_wait: Callable[[float], None] = lambda seconds: None
+    ) -> None:
+        started = time.monotonic()
+        while _READY_LINE not in self.log():
+            waited = time.monotonic() - started
+            if self._process.poll() is not None:
+                raise self.failure("stopped while starting")
+            if waited > timeout:
+                raise self.failure(f"was not ready after {timeout:.0f} s")
+            on_wait(waited)
+            time.sleep(0.25)
+
+    def call(self, route: str, body: Mapping[str, Any] | None = None, timeout: float = 600) -> Any:
+        """A GET, or with a body a POST, to one of SGLang's own routes."""
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(
+            self.url + route, data, {"Content-Type": "application/json"}
+        )
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(request, timeout=timeout) as reply:
+            is_json = reply.headers.get_content_type() == "application/json"
+            return json.load(reply) if is_json else reply.read().decode()
+
+    def attention_paths(self) -> dict[str, dict[str, str]]:
+        return dict(self.call("/server_info")["internal_states"][0]["ddtree"]["attention"])
+
+    def stop(self) -> None:
+        # The server holds nothing worth saving, and SGLang takes seconds to drain on SIGTERM.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._folder.cleanup()

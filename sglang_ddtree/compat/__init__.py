@@ -1,0 +1,1 @@
+"""What depends on the SGLang release, and what serving on a CPU needs."""

@@ -1,0 +1,29 @@
+"""Takes two assumptions of a GPU out of SGLang's DFLASH worker."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang_ddtree.compat.hooks import wrap
+
+
+def _skip_record_stream(original: Callable[..., None], tensor: Any, stream: Any) -> None:
+    if not tensor.is_cpu:
+        original(tensor, stream)
+
+
+def _keep_embedding_dtype(
+    original: Callable[..., dict[str, Any]], runner: Any, batch: Any, *args: Any, **kwargs: Any
+) -> dict[str, Any]:
+    """SGLang casts input embeddings to bf16 whatever the model's dtype is."""
+    inputs = original(runner, batch, *args, **kwargs)
+    if batch.input_embeds is not None:
+        inputs["input_embeds"] = batch.input_embeds.to(runner.dtype)
+    return inputs
+
+
+def install() -> None:
+    wrap("torch.Tensor.record_stream", _skip_record_stream)
+    wrap(
+        "sglang.srt.model_executor.model_runner.ModelRunner._extend_forward_kwargs",
+        _keep_embedding_dtype,
+    )

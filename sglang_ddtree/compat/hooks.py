@@ -1,0 +1,26 @@
+"""SGLang's hook registry, made to fail loudly."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from sglang_ddtree.compat import release
+from sglang_ddtree.errors import UnsupportedError
+
+_applied: set[tuple[str, Callable[..., Any]]] = set()
+
+
+def wrap(target: str, hook: Callable[..., Any]) -> None:
+    """Makes calls of `target` go to `hook(original, *args, **kwargs)`. Repeats do nothing."""
+    if (target, hook) in _applied:
+        return
+    try:
+        # The public `apply_hooks` only logs failures, and skips what another plugin has hooked.
+        HookRegistry._apply_target(target, [(HookType.AROUND, hook, None)])
+    except Exception as error:
+        raise UnsupportedError(
+            f"The ddtree backend could not hook {target} ({error!r}), and would misbehave without "
+            f"it. Use an unmodified SGLang {release.TESTED}."
+        ) from error
+    _applied.add((target, hook))

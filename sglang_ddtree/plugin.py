@@ -1,0 +1,62 @@
+"""The entry point that SGLang calls in every process.
+
+It only makes the name `ddtree` known. The rest is imported, and SGLang is hooked, once a server
+asks for that backend.
+"""
+
+import sys
+from typing import Any
+
+from sglang_ddtree.compat import release
+from sglang_ddtree.errors import UnsupportedError
+
+BACKEND = "ddtree"
+
+_failure: Exception | None = None
+
+
+def register() -> None:
+    global _failure
+    try:
+        _register_backend()
+        release.check()
+        _register_argument_hooks()
+    except Exception as error:
+        # SGLang would log this and carry on. That is right for servers that do not use us.
+        _failure = error
+        if any(word.rpartition("=")[2] == BACKEND for word in sys.argv[1:]):
+            raise SystemExit(_failure_message()) from error
+
+
+def _failure_message() -> str:
+    if isinstance(_failure, UnsupportedError):
+        return str(_failure)
+    return (
+        f"sglang-ddtree could not hook into SGLang ({_failure!r}). "
+        f"Reinstall it with `pip install --force-reinstall sglang=={release.TESTED}`."
+    )
+
+
+def _register_backend() -> None:
+    from sglang.srt import server_args
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+
+    server_args.add_attention_backend_choices([BACKEND])
+    register_attention_backend(BACKEND)(_create_backend)
+    server_args.add_draft_attention_backend_choices([BACKEND])
+    server_args.add_chunked_prefix_cache_attention_backend(BACKEND)
+
+
+def _register_argument_hooks() -> None:
+    from sglang_ddtree.attention import arguments
+
+    arguments.register_hooks()
+
+
+def _create_backend(runner: Any) -> Any:
+    # Reached when the name came from a config file or from `sglang.Engine`.
+    if _failure is not None:
+        raise UnsupportedError(_failure_message()) from _failure
+    from sglang_ddtree.attention.factory import create_backend
+
+    return create_backend(runner)

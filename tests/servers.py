@@ -1,0 +1,90 @@
+"""The server set-ups under test. They run on the GPU if there is one, else on the CPU."""
+
+import shlex
+from dataclasses import dataclass, field
+
+import torch
+
+from sglang_ddtree.cli.server import Server
+from tests import models
+
+ON_GPU = torch.cuda.is_available()
+CONTEXT = 640
+_COMMON = f"--context-length {CONTEXT} --chunked-prefill-size 128 --max-total-tokens 8192"
+_CHAIN = "--speculative-eagle-topk 1 --speculative-num-steps 3 --speculative-num-draft-tokens 4"
+_OWN_DRAFTER = "--speculative-algorithm STANDALONE"
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: str
+    flags: str = ""
+    least_tokens_per_step: float = 1.0
+    prefill: str = "triton"  # on a GPU
+    write_model: object = None
+    env: dict = field(default_factory=dict)
+    needs: str | None = None  # "gpu" or "cpu"
+
+    @property
+    def uses_graphs(self):
+        return "--disable-cuda-graph" not in self.flags
+
+    def start(self, folder):
+        model = self.write_model(folder) if self.write_model else models.TARGET
+        flags = ["--model-path", str(model), *shlex.split(f"{_COMMON} {self.flags}")]
+        if _OWN_DRAFTER in self.flags:
+            flags += ["--speculative-draft-model-path", str(models.write_target_as_drafter(folder))]
+        return Server(self.config, *flags, env=self.env), model
+
+
+SETUPS = {
+    "plain": Setup("demo-plain"),
+    "eagle3-chain": Setup("demo-eagle3", _CHAIN, 1.8),
+    "eagle3-tree": Setup("demo-eagle3", "", 2.2),
+    "dflash": Setup("demo-dflash", "", 2.0),
+    # The target drafts for itself, so anything short of full acceptance is a fault in the MLA
+    # drafter's attention. A tree of 2 branches and 3 steps has 11 nodes in all.
+    "mla-drafter-paged-tree": Setup(
+        "demo-plain",
+        f"{_OWN_DRAFTER} --page-size 16 --speculative-eagle-topk 2 --speculative-num-steps 3 "
+        "--speculative-num-draft-tokens 11",
+        3.0,
+    ),
+    "not-mla": Setup("demo-plain", write_model=models.write_qwen3),
+    "tensor-parallel": Setup(
+        "demo-dflash",
+        "--tp-size 2 --page-size 64",
+        2.0,
+        env={"SGLANG_CPU_OMP_THREADS_BIND": "0|1"},
+        needs="cpu",
+    ),
+    "mla-drafter-chain": Setup(
+        "demo-plain", f"{_OWN_DRAFTER} {_CHAIN} --dtype float16", 3.8, needs="gpu"
+    ),
+    "eager": Setup("demo-dflash", "--disable-cuda-graph --page-size 64", 2.0, needs="gpu"),
+    "split-flags": Setup(
+        "demo-eagle3",
+        "--prefill-attention-backend triton",
+        2.2,
+        env={"SGLANG_ENABLE_OVERLAP_PLAN_STREAM": "1"},
+        needs="gpu",
+    ),
+    "wide-prefill-graphs": Setup(
+        "demo-eagle3",
+        "--cuda-graph-backend-prefill breakable --page-size 16",
+        2.2,
+        "flashinfer",
+        models.write_wide_target,
+        needs="gpu",
+    ),
+    "wide-fp8": Setup(
+        "demo-dflash",
+        "--kv-cache-dtype fp8_e4m3",
+        2.0,
+        "flashinfer",
+        models.write_wide_target,
+        # Small enough that these prompts meet each of FlashInfer's three prefill paths.
+        env={"SGLANG_CHUNKED_PREFIX_CACHE_THRESHOLD": "64", "SGLANG_MAX_KV_CHUNK_CAPACITY": "256"},
+        needs="gpu",
+    ),
+}

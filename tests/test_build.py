@@ -1,0 +1,76 @@
+"""`sglang-ddtree build`, with the real compiler. None of this needs a GPU."""
+
+import subprocess
+import sys
+
+import pytest
+
+from sglang_ddtree.cli import build, main
+from sglang_ddtree.ops import compiler
+
+
+def _has_nvcc():
+    try:
+        return bool(compiler.find_nvcc())
+    except compiler.CompileError:
+        return False
+
+
+needs_nvcc = pytest.mark.skipif(not _has_nvcc(), reason="needs nvcc")
+
+SPILLING_REPORT = """\
+ptxas info    : Compiling entry function '_ZN6ddtree6verify11ddtree_planENS0_10PlanParamsE'
+ptxas info    : Function properties for _ZN6ddtree6verify11ddtree_planENS0_10PlanParamsE
+    8 bytes stack frame, 8 bytes spill stores, 16 bytes spill loads
+ptxas info    : Used 255 registers, used 1 barriers, 8 bytes cumulative stack size, 64 bytes smem
+"""
+
+
+@needs_nvcc
+@pytest.mark.parametrize("arch", ["sm_120", "sm_80", "sm_89", "sm_90", "sm_100"])
+def test_every_variant_fits(arch, capsys):
+    assert main(["build", "--arch", arch]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "attention" in line]
+    assert len(rows) == 4
+    for *_, shared, spilled in rows:
+        assert 90_000 < int(shared) <= 101_376
+        assert spilled == "0"
+
+
+@needs_nvcc
+def test_too_much_shared_memory_fails_the_build(monkeypatch, capsys):
+    monkeypatch.setattr(build, "SHARED_LIMIT", 100_000)
+    assert main(["build"]) == 1
+    assert "ddtree_verify_attention bf16 on sm_120" in capsys.readouterr().err
+
+
+def test_spills_are_read_from_the_report():
+    (usage,) = build.parse_report(SPILLING_REPORT, {})
+    assert usage == build.Usage("ddtree_plan", 255, 64, 16)
+    assert not usage.fits
+
+
+@needs_nvcc
+@pytest.mark.parametrize(
+    ("arch", "message"), [("sm_75", "need sm_80 or later"), ("sm_999", "cannot compile for sm_999")]
+)
+def test_impossible_architectures_are_named(arch, message, capsys):
+    assert main(["build", "--arch", arch]) == 1
+    assert message in capsys.readouterr().err
+
+
+@needs_nvcc
+def test_an_unwritable_cache_names_the_remedy(monkeypatch, tmp_path, capsys):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SGLANG_DDTREE_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert main(["build"]) == 1
+    assert "SGLANG_DDTREE_CACHE_DIR" in capsys.readouterr().err
+
+
+@needs_nvcc
+def test_ranks_that_compile_at_once_share_one_library(monkeypatch, tmp_path):
+    monkeypatch.setenv("SGLANG_DDTREE_CACHE_DIR", str(tmp_path))
+    command = [sys.executable, "-m", "sglang_ddtree.cli", "build"]
+    ranks = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for _ in range(3)]
+    assert [rank.wait() for rank in ranks] == [0, 0, 0]
+    assert len(list(tmp_path.rglob("*.so"))) == 1

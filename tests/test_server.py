@@ -1,0 +1,165 @@
+"""The real SGLang server, through the `openai` client."""
+
+import contextlib
+import gzip
+import json
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import openai
+import pytest
+
+from sglang_ddtree.cli import chat
+from tests import models
+from tests.servers import CONTEXT, ON_GPU, SETUPS
+
+# Without a GPU, SGLang builds trees in Triton's interpreter, which is slow.
+PROMPTS = chat.held_out_prompts()[: None if ON_GPU else 5]
+NEW_TOKENS = 96 if ON_GPU else 48
+
+
+def _parameter(name):
+    needs = SETUPS[name].needs
+    if needs == "cpu":
+        return pytest.param(name, marks=pytest.mark.skipif(ON_GPU, reason="runs on a CPU server"))
+    return pytest.param(name, marks=[pytest.mark.gpu] if needs else [])
+
+
+@pytest.fixture(scope="module")
+def start(request, tmp_path_factory):
+    """GPU machines have the cores to start all selected servers together."""
+    with contextlib.ExitStack() as stack:
+        started = {}
+
+        def start_one(name):
+            if name not in started:
+                started[name] = SETUPS[name].start(tmp_path_factory.mktemp(name))
+                stack.enter_context(started[name][0])
+            return started[name]
+
+        for item in request.session.items if ON_GPU else []:
+            name = getattr(item, "callspec", SimpleNamespace(params={})).params.get("served")
+            if name and SETUPS[name].needs != "cpu":
+                start_one(name)
+        yield start_one
+
+
+@pytest.fixture(scope="module")
+def plain_answers(start):
+    server, _ = start("plain")
+    server.wait_until_ready()
+    client = chat.client_for(server.url)
+    return [chat.ask(client, prompt, NEW_TOKENS, with_runners_up=True) for prompt in PROMPTS]
+
+
+@pytest.fixture(scope="module", params=map(_parameter, SETUPS))
+def served(request, start, plain_answers):
+    setup = SETUPS[request.param]
+    server, model = start(request.param)
+    server.wait_until_ready()
+    yield SimpleNamespace(
+        name=request.param,
+        setup=setup,
+        server=server,
+        model=model,
+        client=chat.client_for(server.url).with_options(timeout=300),
+    )
+    log = server.log()
+    server.stop()
+    assert "Scheduler hit an exception" not in log, log[-6000:]
+
+
+@pytest.fixture(scope="module")
+def answers(served):
+    # Three at a time fill no captured batch size, so graphs replay with padding.
+    with ThreadPoolExecutor(3) as pool:
+        return list(pool.map(lambda prompt: chat.ask(served.client, prompt, NEW_TOKENS), PROMPTS))
+
+
+def assert_greedy(served, prompt, tokens):
+    """Each token is transformers' float32 choice, but for rounding in the server's dtypes."""
+    rounding = 1e-3 if not ON_GPU else 1.0 if "fp8" in served.setup.flags else 0.3
+    shortfalls = models.shortfalls(served.model, prompt, tokens)
+    assert shortfalls.max() < rounding
+    assert shortfalls.mean() < rounding / 25
+
+
+def test_greedy_output_is_transformers(served, answers):
+    for prompt, answer in zip(PROMPTS, answers, strict=True):
+        assert_greedy(served, prompt, answer.tokens)
+
+
+def test_speculation_pays_and_changes_nothing(served, answers, plain_answers):
+    tokens_per_step = chat.tokens_per_step(answers)
+    verdicts = Counter(
+        chat.compare(plain, answer.tokens).name
+        for plain, answer in zip(plain_answers, answers, strict=True)
+    )
+    print(f"{served.name}: {tokens_per_step:.2f} tokens a step, {dict(verdicts)}")
+    assert tokens_per_step >= served.setup.least_tokens_per_step
+    if served.model == models.TARGET and "--dtype" not in served.setup.flags:
+        assert "DIFFERENT" not in verdicts
+
+
+def test_streaming_gives_the_same_text(served):
+    request = {
+        "model": "demo",
+        "messages": [{"role": "user", "content": PROMPTS[0]}],
+        "max_tokens": 32,
+        "temperature": 0,
+    }
+    served.client.chat.completions.create(**request)  # both of the next two then hit the cache
+    whole = served.client.chat.completions.create(**request).choices[0].message.content
+    stream = served.client.chat.completions.create(**request, stream=True)
+    pieces = [chunk.choices[0].delta.content or "" for chunk in stream if chunk.choices]
+    assert len(pieces) > 2
+    assert "".join(pieces) == whole
+
+
+def test_chunked_prefill_and_cache_hits_up_to_the_context_limit(served):
+    text = "\n".join(chat.held_out_prompts())
+    for characters in (150, 800, 810):
+        answer = chat.ask(served.client, text[:characters], 16)
+        assert_greedy(served, text[:characters], answer.tokens)
+
+    sampling = {"max_new_tokens": 24, "temperature": 0, "ignore_eos": True}
+    prompt = [100 + index % 300 for index in range(CONTEXT - 40)]
+    meta = served.server.call("/generate", {"input_ids": prompt, "sampling_params": sampling})
+    assert meta["meta_info"]["completion_tokens"] == 24
+
+
+def test_a_bad_request_leaves_the_server_up(served):
+    with pytest.raises(openai.BadRequestError, match="context length"):
+        chat.ask(served.client, "word " * 2 * CONTEXT, 8)
+    assert_greedy(served, PROMPTS[1], chat.ask(served.client, PROMPTS[1], 8).tokens)
+
+
+def test_the_server_says_which_path_runs(served):
+    if served.name == "not-mla":
+        assert served.server.log().count("ddtree: this is not an MLA model") == 1
+        return
+    paths = served.server.attention_paths()["target"]
+    assert ("ddtree CUDA kernel" if ON_GPU else "torch reference") in paths["decode"]
+    assert not ON_GPU or paths["prefill"] == served.setup.prefill
+
+
+@pytest.mark.gpu
+def test_a_profile_shows_our_kernel_in_graphs_with_no_sync(served, tmp_path):
+    served.server.call("/start_profile", {"output_dir": str(tmp_path), "with_stack": False})
+    steps = chat.ask(served.client, PROMPTS[0], NEW_TOKENS).steps
+    served.server.call("/stop_profile", {})
+    time.sleep(0.5)
+    (trace,) = tmp_path.glob("*.json.gz")
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    names = Counter(event.get("name", "") for event in events)
+    launches = sum(count for name, count in names.items() if "ddtree_verify_attention" in name)
+    graphs, syncs = names["cudaGraphLaunch"], names["cudaStreamSynchronize"]
+    print(f"{served.name}: {steps} steps, {launches} kernels, {graphs} graphs, {syncs} syncs")
+    if served.name == "not-mla":
+        assert launches == 0
+        return
+    assert launches >= 4 * steps  # the target's layers
+    assert graphs >= steps or not served.setup.uses_graphs
+    assert syncs < steps  # prefill may wait; a step may not
