@@ -42,12 +42,9 @@ class Barrier {
                  : "memory");
   }
 
-  // One arrival, on behalf of the whole warp.
-  __device__ __forceinline__ void arrive_as_warp() {
-    __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) {
-      asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-    }
+  // Every lane arrives. Electing one is no faster, and racecheck cannot follow it.
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
   // One arrival for each calling thread, made when its earlier asynchronous copies have landed.

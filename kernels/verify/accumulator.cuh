@@ -119,7 +119,7 @@ __device__ __forceinline__ void run_accumulator(const Params& p, Pipeline<V>& ri
       ring.scored[at.stage].wait(at.parity);
       outputs.rescale(ring.stages[at.stage], lane);
       outputs.add(ring.stages[at.stage], lane, first_dim);
-      ring.emptied[at.stage].arrive_as_warp();
+      ring.emptied[at.stage].arrive();
     }
     const bool whole = piece.partial < 0;
     const int64_t row = int64_t{whole ? piece.request : piece.partial} * p.rows + first_row;

@@ -26,8 +26,8 @@ __global__ void __launch_bounds__(kAttendThreads, 1)
 
   if (threadIdx.x < V::kStages) {
     ring.loaded[threadIdx.x].init(ptx::kWarpSize);
-    ring.scored[threadIdx.x].init(groups);
-    ring.emptied[threadIdx.x].init(kAccumulatorWarps);
+    ring.scored[threadIdx.x].init(groups * ptx::kWarpSize);
+    ring.emptied[threadIdx.x].init(kAccumulatorWarps * ptx::kWarpSize);
   }
   __syncthreads();
   ptx::let_next_kernel_start();

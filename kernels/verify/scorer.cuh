@@ -134,7 +134,7 @@ __device__ __forceinline__ void run_scorer(const Params& p, Pipeline<V>& ring, P
       softmax.weigh(scores, rescale);
       if (key + kTileKeys >= piece.end) softmax.normalise(scores, rescale);
       publish(stage, group, lane, scores, rescale);
-      ring.scored[at.stage].arrive_as_warp();
+      ring.scored[at.stage].arrive();
     }
 
     const int row = first_row + lane.row + 8 * lane.pair;
