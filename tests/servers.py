@@ -29,6 +29,12 @@ class Setup:
     def uses_graphs(self):
         return "--disable-cuda-graph" not in self.flags
 
+    @property
+    def waits_each_step(self):
+        """SGLang itself waits for the GPU to copy pages for the branches of an EAGLE tree."""
+        is_tree = "eagle3" in self.config or _OWN_DRAFTER in self.flags
+        return is_tree and "--page-size" in self.flags
+
     def start(self, folder):
         model = self.write_model(folder) if self.write_model else models.TARGET
         flags = ["--model-path", str(model), *shlex.split(f"{_COMMON} {self.flags}")]
@@ -41,9 +47,10 @@ SETUPS = {
     "plain": Setup("demo-plain"),
     "eagle3-chain": Setup("demo-eagle3", _CHAIN, 1.8),
     "eagle3-tree": Setup("demo-eagle3", "", 2.2),
+    "eagle3-paged-tree": Setup("demo-eagle3", "--page-size 16", 2.2, needs="gpu"),
     "dflash": Setup("demo-dflash", "", 2.0),
     # The target drafts for itself, so anything short of full acceptance is a fault in the MLA
-    # drafter's attention. A tree of 2 branches and 3 steps has 11 nodes in all.
+    # drafter's attention. The 11 nodes are all that 2 branches draft in 3 steps.
     "mla-drafter-paged-tree": Setup(
         "demo-plain",
         f"{_OWN_DRAFTER} --page-size 16 --speculative-eagle-topk 2 --speculative-num-steps 3 "
@@ -62,6 +69,8 @@ SETUPS = {
         "demo-plain", f"{_OWN_DRAFTER} {_CHAIN} --dtype float16", 3.8, needs="gpu"
     ),
     "eager": Setup("demo-dflash", "--disable-cuda-graph --page-size 64", 2.0, needs="gpu"),
+    "draft-window": Setup("demo-dflash", "--speculative-draft-window-size 64", 2.0, needs="gpu"),
+    "adaptive": Setup("demo-eagle3", f"{_CHAIN} --speculative-adaptive", 1.5, needs="gpu"),
     "split-flags": Setup(
         "demo-eagle3",
         "--prefill-attention-backend triton",
@@ -71,7 +80,7 @@ SETUPS = {
     ),
     "wide-prefill-graphs": Setup(
         "demo-eagle3",
-        "--cuda-graph-backend-prefill breakable --page-size 16",
+        "--cuda-graph-backend-prefill breakable",
         2.2,
         "flashinfer",
         models.write_wide_target,

@@ -1,0 +1,130 @@
+"""`sglang-ddtree serve` and `demo`, and the wheel that they ship in."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from sglang_ddtree import paths
+from sglang_ddtree.cli import chat, main, serve
+from sglang_ddtree.cli.chat import Agreement, Answer
+from tests.servers import ON_GPU
+
+ROOT = Path(__file__).parents[1]
+COMMAND = [sys.executable, "-m", "sglang_ddtree.cli"]
+
+
+def test_serve_lists_its_configs(capsys):
+    assert main(["serve"]) == 0
+    names = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+    assert {"demo-plain", "demo-eagle3", "demo-dflash"} <= set(names)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "neither a file nor a shipped config (demo-dflash"),
+        (b"", "must hold SGLang flags"),
+        (b"- a list", "must hold SGLang flags"),
+        (b"port: [", "line 1"),
+        (b"port: \xff", "as UTF-8 YAML"),
+    ],
+)
+def test_a_bad_config_is_named(content, message, tmp_path, capsys):
+    config = tmp_path / "mine.yaml"
+    if content is not None:
+        config.write_bytes(content)
+    assert main(["serve", str(config)]) == 1
+    error = capsys.readouterr().err
+    assert str(config) in error and message in error
+
+
+def test_later_flags_win_and_the_config_beats_our_defaults(tmp_path):
+    from sglang.srt.server_args import prepare_server_args
+
+    config = tmp_path / "mine.yaml"
+    lines = ["model-path: sglang_ddtree/models/target", "device: cpu", "dtype: half", "port: 1"]
+    config.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    args = prepare_server_args(serve.server_arguments(config, ["--port", "2"]))
+    assert (args.model_path, args.dtype, args.port) == (str(paths.MODELS / "target"), "half", 2)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "verdict"),
+    [
+        ([1, 2], Agreement.EQUAL),
+        ([1, 3], Agreement.NEAR_TIE),
+        ([1, 4], Agreement.DIFFERENT),
+        ([9, 2], Agreement.DIFFERENT),
+        ([1], Agreement.DIFFERENT),
+    ],
+)
+def test_only_a_near_tie_excuses_a_difference(tokens, verdict):
+    reference = Answer("", [1, 2], 1, 1.0, [{1: -0.1}, {2: -1.0, 3: -1.05, 4: -2.0}])
+    assert chat.compare(reference, tokens) is verdict
+
+
+@pytest.fixture(scope="module")
+def unpacked_wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    source = folder / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--skip-dependency-check"]
+    subprocess.run([*build, "--outdir", folder, source], check=True, capture_output=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(folder / "site")
+    return folder / "site"
+
+
+def test_the_wheel_holds_everything_under_one_name(unpacked_wheel):
+    assert [p.name for p in unpacked_wheel.iterdir() if p.suffix == ""] == ["sglang_ddtree"]
+    package = unpacked_wheel / "sglang_ddtree"
+    for name in ("sglang_ddtree", "kernels", "serve_configs"):
+        shipped = package if name == "sglang_ddtree" else package / name
+        for file in (ROOT / name).rglob("*.*"):
+            assert file.suffix == ".pyc" or (shipped / file.relative_to(ROOT / name)).exists()
+    assert sum(f.stat().st_size for f in (package / "models").rglob("*") if f.is_file()) <= 8e6
+
+
+def test_the_demo_runs_from_the_wheel(unpacked_wheel, tmp_path):
+    search_path = os.pathsep.join([str(unpacked_wheel), os.environ.get("PYTHONPATH", "")])
+    done = subprocess.run(
+        [*COMMAND, "demo", "--prompts", "2", "--max-tokens", "48"],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": search_path},
+        capture_output=True,
+        text=True,
+    )
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr
+    path = "ddtree CUDA kernel" if ON_GPU else "torch reference"
+    rows = re.findall(rf"^(\w+) \w+ +(\d\.\d\d) +\d+ +{path}", done.stdout, re.MULTILINE)
+    assert [name for name, _ in rows] == ["no", "EAGLE3", "DFLASH"]
+    assert [float(tokens_per_step) > 1.5 for _, tokens_per_step in rows] == [False, True, True]
+    assert "The outputs agree." in done.stdout
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_demo_leaves_no_process(ending):
+    demo = psutil.Popen([*COMMAND, "demo"], stderr=subprocess.PIPE, text=True)
+    try:
+        deadline = time.monotonic() + 300
+        while len(family := demo.children(recursive=True)) < 3:  # the server and two workers
+            assert demo.poll() is None and time.monotonic() < deadline
+            time.sleep(0.2)
+        demo.send_signal(ending)
+        assert demo.wait(30) == 130
+    finally:
+        if demo.poll() is None:
+            demo.kill()
+    assert "Traceback" not in demo.stderr.read()
+    _, survivors = psutil.wait_procs(family, timeout=5)
+    assert [p for p in survivors if p.status() != psutil.STATUS_ZOMBIE] == []
