@@ -78,15 +78,17 @@ class Queries {
     return p.score_scale * divisor;
   }
 
-  // products[h] is the MMA C fragment for keys 8h to 8h + 7.
+  // products[h] is the MMA C fragment for keys 8h to 8h + 7. Calls `near_end` on the way.
+  template <typename Callback>
   __device__ __forceinline__ void multiply(Stage<V>& stage, const Lane& lane,
-                                           float (&products)[2][4]) const {
+                                           float (&products)[2][4], Callback near_end) const {
     // Independent sums hide the latency of an MMA. With fp8, the conversions do some of that.
     constexpr int kChains = V::kFp8 ? 2 : 3;
     constexpr int kStepsPerChunk = V::kChunkDims / 4;
     float sums[kChains][2][4] = {};
 #pragma unroll
     for (int chunk = 0; chunk < V::kRowChunks / 4; ++chunk) {
+      if (chunk == V::kRowChunks / 4 - 1) near_end();
       uint2 keys[2][kStepsPerChunk];
 #pragma unroll
       for (int h = 0; h < 2; ++h) {

@@ -115,15 +115,18 @@ __device__ __forceinline__ void run_scorer(const Params& p, Pipeline<V>& ring, P
     const float scale[2] = {queries.load(p, piece.request, 0, rows[0], lane),
                             queries.load(p, piece.request, 1, rows[1], lane)};
     OnlineSoftmax softmax;
+    ptx::Barrier* unannounced = nullptr;
 
-    for (int key = piece.begin; key < piece.end; key += kTileKeys, at.advance()) {
-      const bool holds_nodes = key + kTileKeys > piece.prefix_len;
-      const uint32_t hidden = holds_nodes ? hidden_keys(p, piece, key, rows, lane) : 0;
+    const auto score_tile = [&](uint32_t hidden, bool is_last) {
       Stage<V>& stage = ring.stages[at.stage];
       ring.loaded[at.stage].wait(at.parity);
-
       float products[2][4];
-      queries.multiply(stage, lane, products);
+      // The previous tile's weights are announced late. The accumulators' MMAs then fall under
+      // this tile's softmax, when the tensor cores are idle, and not under this tile's MMAs.
+      queries.multiply(stage, lane, products, [&] {
+        if (unannounced != nullptr) unannounced->arrive();
+      });
+
       Scores scores;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
@@ -132,10 +135,23 @@ __device__ __forceinline__ void run_scorer(const Params& p, Pipeline<V>& ring, P
       }
       float rescale[2];
       softmax.weigh(scores, rescale);
-      if (key + kTileKeys >= piece.end) softmax.normalise(scores, rescale);
+      if (is_last) softmax.normalise(scores, rescale);
       publish(stage, group, lane, scores, rescale);
-      ring.scored[at.stage].arrive();
+      unannounced = &ring.scored[at.stage];
+      at.advance();
+    };
+
+    // This warp sets the block's pace, so plain prefix tiles get a loop without the branches.
+    int key = piece.begin;
+    for (; key + kTileKeys <= min(piece.prefix_len, piece.end - 1); key += kTileKeys) {
+      score_tile(0, false);
     }
+    for (; key < piece.end; key += kTileKeys) {
+      const bool holds_nodes = key + kTileKeys > piece.prefix_len;
+      score_tile(holds_nodes ? hidden_keys(p, piece, key, rows, lane) : 0,
+                 key + kTileKeys >= piece.end);
+    }
+    unannounced->arrive();
 
     const int row = first_row + lane.row + 8 * lane.pair;
     if (piece.partial >= 0 && lane.pair < 2 && row < p.rows) {
