@@ -3,6 +3,7 @@
 import argparse
 import json
 import random
+import shlex
 import statistics
 import sys
 import tempfile
@@ -59,7 +60,7 @@ class _Client:
 
 def _measure(config: Path, backend: str, flags: list[str]) -> dict[str, float]:
     print(f"starting the stand-in with --attention-backend {backend}", flush=True)
-    flags = ["--attention-backend", backend, *flags]
+    flags = ["--attention-backend", *shlex.split(backend), *flags]
     with Server(str(config), *flags, env=stand_in.ENVIRONMENT) as server:
         server.wait_until_ready()
         client = _Client(server)
@@ -77,7 +78,12 @@ def _measure(config: Path, backend: str, flags: list[str]) -> dict[str, float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to SGLang.")
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
-    parser.add_argument("--backends", nargs="+", default=["ddtree", "triton", "flashinfer"])
+    parser.add_argument(
+        "--backends",
+        nargs="+",
+        default=["ddtree", "triton", "flashinfer"],
+        help="each may carry SGLang flags of its own, in the same quotes",
+    )
     parser.add_argument("--layers", type=int, default=8, help="each after the first takes 4.2 GB")
     args, flags = parser.parse_known_args()
     if args.layers < 2:

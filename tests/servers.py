@@ -12,6 +12,7 @@ ON_GPU = torch.cuda.is_available()
 CONTEXT = 640
 _COMMON = f"--context-length {CONTEXT} --chunked-prefill-size 128 --max-total-tokens 8192"
 _CHAIN = "--speculative-eagle-topk 1 --speculative-num-steps 3 --speculative-num-draft-tokens 4"
+_PREFILL_GRAPHS = "--cuda-graph-backend-prefill breakable"  # SGLang's default
 _OWN_DRAFTER = "--speculative-algorithm STANDALONE"
 
 
@@ -49,13 +50,13 @@ SETUPS = {
     "eagle3-tree": Setup("demo-eagle3", "", 2.2),
     "eagle3-paged-tree": Setup("demo-eagle3", "--page-size 16", 2.2, needs="gpu"),
     "dflash": Setup("demo-dflash", "", 2.0),
-    # The target drafts for itself, so anything short of full acceptance is a fault in the MLA
-    # drafter's attention. The 11 nodes are all that 2 branches draft in 3 steps.
+    # The target drafts for itself, 3 deep. SGLang hides the prompt's first token from a drafter,
+    # which costs a chain 0.3 of its 4 tokens a step; losing more means a fault in its attention.
     "mla-drafter-paged-tree": Setup(
         "demo-plain",
         f"{_OWN_DRAFTER} --page-size 16 --speculative-eagle-topk 2 --speculative-num-steps 3 "
         "--speculative-num-draft-tokens 11",
-        3.0,
+        3.6,
     ),
     "not-mla": Setup("demo-plain", write_model=models.write_qwen3),
     "tensor-parallel": Setup(
@@ -66,7 +67,7 @@ SETUPS = {
         needs="cpu",
     ),
     "mla-drafter-chain": Setup(
-        "demo-plain", f"{_OWN_DRAFTER} {_CHAIN} --dtype float16", 3.8, needs="gpu"
+        "demo-plain", f"{_OWN_DRAFTER} {_CHAIN} --dtype float16", 3.5, needs="gpu"
     ),
     "eager": Setup("demo-dflash", "--disable-cuda-graph --page-size 64", 2.0, needs="gpu"),
     "draft-window": Setup("demo-dflash", "--speculative-draft-window-size 64", 2.0, needs="gpu"),
@@ -78,9 +79,10 @@ SETUPS = {
         env={"SGLANG_ENABLE_OVERLAP_PLAN_STREAM": "1"},
         needs="gpu",
     ),
+    "prefill-graphs": Setup("demo-dflash", _PREFILL_GRAPHS, 2.0, needs="gpu"),
     "wide-prefill-graphs": Setup(
         "demo-eagle3",
-        "--cuda-graph-backend-prefill breakable",
+        _PREFILL_GRAPHS,
         2.2,
         "flashinfer",
         models.write_wide_target,

@@ -66,6 +66,13 @@ def test_a_missing_compiler_is_refused_before_weights_load(resolve, monkeypatch,
         resolve("--device cuda")
 
 
+def test_an_old_flashinfer_is_refused(resolve, monkeypatch):
+    monkeypatch.delenv("SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK", raising=False)
+    monkeypatch.setattr(release, "_OLDEST_FLASHINFER", "99.0")
+    with pytest.raises(Exception, match="pip install flashinfer-python==99.0"):
+        resolve("--device cuda")
+
+
 def test_paged_trees_need_no_further_flag(resolve):
     args = resolve(f"{EAGLE3} {TREE} --page-size 64")
     assert (args.attention_backend, args.page_size, args.device) == ("ddtree", 64, "cpu")

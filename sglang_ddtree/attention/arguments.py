@@ -18,6 +18,7 @@ from sglang.srt.arg_groups.overrides import (
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
 from sglang_ddtree.attention import support
+from sglang_ddtree.compat import release
 from sglang_ddtree.compat.cpu import environment
 from sglang_ddtree.plugin import BACKEND
 
@@ -84,6 +85,7 @@ def _check_machine_and_model(server_args: Any, sglang_step: Step) -> None:
         _declare(server_args, **dict.fromkeys(fields, "triton"))
     elif device == "cuda":
         support.check_compiler()
+        release.check_flashinfer()
     sglang_step(server_args)
 
 

@@ -7,6 +7,7 @@ import torch
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.models.deepseek_common.attention_backend_handler import handle_attention_triton
 
 _BLOCK_KV_SPLITS = 32
 
@@ -33,10 +34,6 @@ class GqaDrafterBackend(TritonAttnBackend):
 
     def choose_mla_method(self, attention: Any, batch: Any) -> Any:
         """Reached by an MLA drafter whose sizes do not fit the kernel."""
-        from sglang.srt.models.deepseek_common.attention_backend_handler import (
-            handle_attention_triton,
-        )
-
         attention.current_attention_backend = "triton"
         return handle_attention_triton(attention, batch)
 

@@ -106,6 +106,8 @@ def _start(config: Path, flags: list[str]) -> NoReturn:
     environment = {**_loopback_environment(_read_settings(config), flags), **os.environ}
     # SGLang's JIT needs `ninja`, which lies beside Python even if the venv is not activated.
     environment["PATH"] = os.pathsep.join([os.environ["PATH"], str(Path(sys.executable).parent)])
+    # The plugin sets this for the workers. Set this early, it would load the CUDA `sgl_kernel`.
+    environment.pop("SGLANG_USE_CPU_ENGINE", None)
     os.execve(
         sys.executable, [sys.executable, "-m", "sglang.launch_server", *arguments], environment
     )
