@@ -22,10 +22,12 @@ _PR_SET_PDEATHSIG = 1
 _LOG_TAIL_LINES = 30
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+def _reserve_port() -> socket.socket:
+    """SGLang binds long after it starts. Until then, this keeps the port from others."""
+    reservation = socket.socket()
+    reservation.bind(("127.0.0.1", 0))
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    return reservation
 
 
 class Server:
@@ -33,7 +35,9 @@ class Server:
 
     def __init__(self, config: str, *flags: str, env: Mapping[str, str] | None = None) -> None:
         self.config = config
-        port = _free_port()
+        self._stopped = False
+        self._reservation = _reserve_port()
+        port = self._reservation.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         self._folder = tempfile.TemporaryDirectory(prefix="sglang-ddtree-")
         self._log_path = Path(self._folder.name, "server.log")
@@ -96,8 +100,12 @@ class Server:
         return dict(self.call("/server_info")["internal_states"][0]["ddtree"]["attention"])
 
     def stop(self) -> None:
+        if self._stopped:  # its process id may belong to someone else by now
+            return
+        self._stopped = True
         # The server holds nothing worth saving, and SGLang takes seconds to drain on SIGTERM.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+        self._reservation.close()
         self._folder.cleanup()
