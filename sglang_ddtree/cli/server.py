@@ -15,6 +15,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from sglang_ddtree.errors import CommandError
 
 _READY_LINE = "The server is fired up"
@@ -28,6 +30,17 @@ def _reserve_port() -> socket.socket:
     reservation.bind(("127.0.0.1", 0))
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     return reservation
+
+
+def _wait_until_group_ends(group: int, timeout: float = 30) -> None:
+    """Killed workers take a moment to free their memory, which the next server may need."""
+    deadline = time.monotonic() + timeout
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            while os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
+                if time.monotonic() > deadline:
+                    return
+                time.sleep(0.02)
 
 
 class Server:
@@ -107,5 +120,6 @@ class Server:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+        _wait_until_group_ends(self._process.pid)
         self._reservation.close()
         self._folder.cleanup()
