@@ -13,6 +13,7 @@ import torch
 from sglang_ddtree import ops
 from sglang_ddtree.ops import plan as planning
 from sglang_ddtree.ops.device import gpu
+from sglang_ddtree.ops.kv_move import KvLayers
 from tests.cases import make_case
 
 pytestmark = pytest.mark.gpu
@@ -97,7 +98,8 @@ def test_refusals_that_only_apply_on_a_gpu():
 
 
 def sanitizer_workload():
-    """Every variant and row-group count, with split, whole and chained pieces and a full ring."""
+    """Every variant and row-group count, with split, whole and chained pieces and a full ring.
+    Then the tree kernels."""
     for dtype in (torch.bfloat16, torch.float16):
         for fp8_scale in (None, 0.25):
             for nodes, heads in ((1, 8), (9, 8), (7, 3)):
@@ -108,6 +110,13 @@ def sanitizer_workload():
                 few = planning.allocate_plan((4, nodes, heads, case.slots.shape[1]), 3, "cuda")
                 planning.fill_plan(few, case.prefix_lens, min_partition_keys=16)
                 case.check(case.run(plan=few))
+    for vocab, budget in ((5, 7), (9001, 32), (163_840, 256)):
+        logits = torch.randn(2, 7, vocab, dtype=torch.bfloat16, device="cuda")
+        tree = ops.build_tree(logits, torch.zeros(2, dtype=torch.int64, device="cuda"), budget)
+        accepted = ops.accept_tree(tree, tree.tokens[:, 2:3].expand_as(tree.tokens))
+        slots = torch.arange(tree.tokens.numel(), device="cuda").view_as(tree.tokens)
+        pool = logits.new_zeros(slots.numel(), 576)
+        KvLayers([pool]).move_accepted(slots, accepted.path)
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")

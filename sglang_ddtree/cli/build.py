@@ -14,7 +14,7 @@ _REPORT = re.compile(
     r"(?P<loads>\d+) bytes spill loads\n"
     r".*Used (?P<registers>\d+) registers(?:.*?(?P<shared>\d+) bytes smem)?"
 )
-_TYPE_NAMES = {"bfloat16": "bf16", "half": "fp16", "fp8": "fp8 KV"}
+_TYPE_NAMES = {"bfloat16": "bf16", "half": "fp16", "fp8": "fp8 KV", "IfE": "fp32"}
 
 
 @dataclass(frozen=True)

@@ -2,5 +2,6 @@
 
 from sglang_ddtree.ops.attention import verify_attention
 from sglang_ddtree.ops.plan import plan_verify
+from sglang_ddtree.ops.tree import Accepted, Tree, accept_tree, build_tree
 
-__all__ = ["plan_verify", "verify_attention"]
+__all__ = ["Accepted", "Tree", "accept_tree", "build_tree", "plan_verify", "verify_attention"]

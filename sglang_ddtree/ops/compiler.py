@@ -64,7 +64,7 @@ def _compile(nvcc: str, arch: int, library: Path) -> None:
         *(nvcc, *_FLAGS, f"-gencode=arch=compute_{arch},code=sm_{arch}"),
         *(f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"),
         *(f"-L{Path(libinfo.find_libtvm_ffi()).parent}", "-ltvm_ffi"),
-        str(paths.KERNELS / "bindings.cu"),
+        *map(str, sorted(paths.KERNELS.glob("*/bindings.cu"))),
     ]
     # Published by renaming, so that an interrupted compile leaves nothing half written.
     with tempfile.TemporaryDirectory(dir=library.parent) as staging:

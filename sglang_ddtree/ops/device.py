@@ -24,6 +24,10 @@ def gpu(device: torch.device) -> Gpu:
     return Gpu(arch, properties.multi_processor_count, compiler.load(arch))
 
 
+def has_kernels(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda
+
+
 def launch(device: torch.device, kernel: str, *arguments: object) -> None:
     with torch.cuda.device(device):
         gpu(device).kernels[kernel](*arguments, torch.cuda.current_stream().cuda_stream)

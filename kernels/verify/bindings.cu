@@ -1,27 +1,13 @@
-// The library's entry points, for tvm-ffi. sglang_ddtree.ops checks the arguments and selects the
-// device before it calls these.
-#include <tvm/ffi/container/tensor.h>
-#include <tvm/ffi/function.h>
+// The attention kernels' entry points.
 #include <tvm/ffi/optional.h>
 
-#include "verify/launch.cuh"
+#include "../binding.cuh"
+#include "launch.cuh"
 
 namespace ddtree::verify {
 namespace {
 
 using tvm::ffi::Optional;
-using tvm::ffi::TensorView;
-
-void check(cudaError_t error) {
-  if (error != cudaSuccess) {
-    TVM_FFI_THROW(RuntimeError) << "ddtree kernel launch failed: " << cudaGetErrorString(error);
-  }
-}
-
-template <typename T>
-T* data(const TensorView& tensor) {
-  return reinterpret_cast<T*>(static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset());
-}
 
 Indices indices(const TensorView& tensor) { return {data<char>(tensor), tensor.dtype().bits == 64}; }
 

@@ -1,0 +1,107 @@
+// The tree kernels' entry points. They allocate nothing and never wait, so a graph can capture them.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "../binding.cuh"
+#include "accept.cuh"
+#include "expand.cuh"
+#include "move.cuh"
+#include "select.cuh"
+
+namespace ddtree::tree {
+namespace {
+
+template <typename... Parameters, typename... Arguments>
+void launch(void (*kernel)(Parameters...), dim3 grid, int threads, int64_t stream,
+            Arguments... arguments) {
+  cudaLaunchConfig_t config = {};
+  config.gridDim = grid;
+  config.blockDim = dim3(threads);
+  config.stream = reinterpret_cast<cudaStream_t>(stream);
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+Lists lists_in(const TensorView& words) {
+  return {data<Key>(words), int(words.size(0)), int(words.size(1)), int(words.size(2)) - 1};
+}
+
+template <typename Logit>
+void select_as(TensorView logits, int first_token, Lists out, int64_t stream) {
+  launch(ddtree_select<Logit>, dim3(out.rows, out.parts), kThreads, stream, data<Logit>(logits),
+         logits.stride(0), int(logits.size(1)), first_token, out);
+}
+
+// logits [rows, vocab]; lists has one part for each `tokens_a_part()` tokens.
+void select_candidates(TensorView logits, int first_token, TensorView lists, int64_t stream) {
+  const auto select = logits.dtype().code == kDLBfloat ? select_as<__nv_bfloat16>
+                      : logits.dtype().bits == 16      ? select_as<__half>
+                                                       : select_as<float>;
+  select(logits, first_token, lists_in(lists), stream);
+}
+
+// merged has one part for each `parts_a_merge(length)` of lists.
+void merge_candidates(TensorView lists, TensorView merged, int64_t stream) {
+  const Lists out = lists_in(merged);
+  launch(ddtree_merge, dim3(out.rows, out.parts), kThreads, stream, lists_in(lists), out);
+}
+
+void expand_tree(TensorView lists, TensorView root_tokens, TensorView tokens, TensorView parents,
+                 TensorView depths, TensorView log_probs, TensorView mask, int64_t stream) {
+  const int batch = tokens.size(0);
+  ExpandParams p;
+  p.lists = lists_in(lists);
+  p.root_tokens = data<int64_t>(root_tokens);
+  p.root_stride = root_tokens.stride(0);
+  p.max_depth = p.lists.rows / batch;
+  p.nodes = tokens.size(1);
+  p.tokens = data<int64_t>(tokens);
+  p.parents = data<int64_t>(parents);
+  p.depths = data<int64_t>(depths);
+  p.log_probs = data<float>(log_probs);
+  p.mask = data<uint8_t>(mask);
+  launch(ddtree_expand, dim3(batch), kThreads, stream, p);
+}
+
+void accept_tree(TensorView tokens, TensorView parents, TensorView picks, TensorView path,
+                 TensorView lengths, TensorView bonus, TensorView emitted, int64_t stream) {
+  AcceptParams p;
+  p.tokens = data<int64_t>(tokens);
+  p.parents = data<int64_t>(parents);
+  p.picks = data<int64_t>(picks);
+  p.nodes = tokens.size(1);
+  p.max_length = path.size(1);
+  p.path = data<int64_t>(path);
+  p.emitted = data<int64_t>(emitted);
+  p.lengths = data<int32_t>(lengths);
+  p.bonus = data<int64_t>(bonus);
+  launch(ddtree_accept, dim3(tokens.size(0)), kThreads, stream, p);
+}
+
+// layers [count, 3] int64.
+void move_accepted(TensorView layers, TensorView slots, TensorView path, int64_t stream) {
+  static_assert(sizeof(Layer) == 3 * sizeof(int64_t));
+  MoveParams p;
+  p.layers = data<Layer>(layers);
+  p.slots = data<int64_t>(slots);
+  p.slots_stride = slots.stride(0);
+  p.path = data<int64_t>(path);
+  p.nodes = slots.size(1);
+  p.max_length = path.size(1);
+  launch(ddtree_move_accepted, dim3(path.size(0), layers.size(0)), kMoveThreads, stream, p);
+}
+
+int64_t tokens_a_part() { return kBlockKeys; }
+
+int64_t parts_a_merge(int length) { return lists_a_block_merges(length); }
+
+}  // namespace
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(select_candidates, select_candidates);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(merge_candidates, merge_candidates);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(expand_tree, expand_tree);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(accept_tree, accept_tree);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(move_accepted, move_accepted);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(tokens_a_part, tokens_a_part);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(parts_a_merge, parts_a_merge);
+
+}  // namespace ddtree::tree
