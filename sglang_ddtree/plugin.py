@@ -1,7 +1,7 @@
 """The entry point that SGLang calls in every process.
 
-It only makes the name `ddtree` known. The rest is imported, and SGLang is hooked, once a server
-asks for that backend.
+It only makes our names and flags known. The rest is imported, and SGLang is hooked, once a server
+asks for them.
 """
 
 import sys
@@ -11,6 +11,7 @@ from sglang_ddtree.compat import release
 from sglang_ddtree.errors import UnsupportedError
 
 BACKEND = "ddtree"
+ALGORITHM = "DDTREE"
 
 _failure: Exception | None = None
 
@@ -21,10 +22,11 @@ def register() -> None:
         _register_backend()
         release.check()
         _register_argument_hooks()
+        _register_algorithm()
     except Exception as error:
         # SGLang would log this and carry on. That is right for servers that do not use us.
         _failure = error
-        if any(word.rpartition("=")[2] == BACKEND for word in sys.argv[1:]):
+        if any(word.rpartition("=")[2] in (BACKEND, ALGORITHM) for word in sys.argv[1:]):
             raise SystemExit(_failure_message()) from error
 
 
@@ -50,6 +52,13 @@ def _register_backend() -> None:
 def _register_argument_hooks() -> None:
     from sglang_ddtree.attention import arguments
 
+    arguments.register_hooks()
+
+
+def _register_algorithm() -> None:
+    from sglang_ddtree.speculation import algorithm, arguments
+
+    algorithm.register()
     arguments.register_hooks()
 
 

@@ -5,13 +5,11 @@ the backend was asked for.
 """
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.arg_groups.overrides import (
     attention_backends_of,
-    declare_resolution,
     model_config_of,
     resolving_view,
 )
@@ -20,11 +18,10 @@ from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang_ddtree.attention import support
 from sglang_ddtree.compat import release
 from sglang_ddtree.compat.cpu import environment
+from sglang_ddtree.compat.resolution import Step, declare, declared, uses_ddtree
 from sglang_ddtree.plugin import BACKEND
 
 logger = logging.getLogger(__name__)
-
-Step = Callable[[Any], None]
 
 _TARGET_FIELDS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
 _DRAFT_FIELD = "speculative_draft_attention_backend"
@@ -53,18 +50,6 @@ def _fields_naming_us(server_args: Any, *fields: str) -> list[str]:
     return [field for field in fields if getattr(resolving_view(server_args), field) == BACKEND]
 
 
-def _declare(server_args: Any, **fields: object) -> None:
-    declare_resolution(server_args, "sglang_ddtree", **fields)
-
-
-@contextmanager
-def _declared(server_args: Any, **fields: object) -> Iterator[None]:
-    before = {field: getattr(resolving_view(server_args), field) for field in fields}
-    _declare(server_args, **fields)
-    yield
-    _declare(server_args, **before)
-
-
 def _check_flags(server_args: Any, sglang_step: Step) -> None:
     support.check_flags(resolving_view(server_args))
     sglang_step(server_args)
@@ -81,8 +66,11 @@ def _check_machine_and_model(server_args: Any, sglang_step: Step) -> None:
         logger.warning("ddtree: %s, so plain torch attention serves it.", obstacle)
     elif obstacle:
         logger.warning("ddtree: %s, so SGLang's Triton backend serves it.", obstacle)
-        fields = _fields_naming_us(server_args, *_TARGET_FIELDS)
-        _declare(server_args, **dict.fromkeys(fields, "triton"))
+        if uses_ddtree(server_args):  # our subclass of that backend lays out the tree mask
+            support.check_compiler()
+        else:
+            fields = _fields_naming_us(server_args, *_TARGET_FIELDS)
+            declare(server_args, **dict.fromkeys(fields, "triton"))
     elif device == "cuda":
         support.check_compiler()
         release.check_flashinfer()
@@ -98,14 +86,14 @@ def _resolve_speculation(server_args: Any, sglang_step: Step) -> None:
     prefill, decode = attention_backends_of(args)
     if decode == BACKEND and prefill != BACKEND and args.speculative_attention_mode != "decode":
         logger.warning("ddtree: --speculative-attention-mode is set to decode, so that we verify.")
-        _declare(server_args, speculative_attention_mode="decode")
+        declare(server_args, speculative_attention_mode="decode")
     if getattr(args, _DRAFT_FIELD) is None:
-        _declare(server_args, **{_DRAFT_FIELD: BACKEND})
+        declare(server_args, **{_DRAFT_FIELD: BACKEND})
 
     # SGLang keeps its lists of what may do paged trees, and DFLASH, in local variables.
     stand_ins = dict.fromkeys(_fields_naming_us(server_args, "attention_backend"), "triton")
     if args.device == "cpu" and args.speculative_algorithm.upper() == "DFLASH":
         stand_ins["device"] = "cuda"
-    with _declared(server_args, **stand_ins):
+    with declared(server_args, **stand_ins):
         sglang_step(server_args)
     support.check_algorithm(args)

@@ -15,6 +15,7 @@ from sglang_ddtree.attention import support
 from sglang_ddtree.attention.backend import DDTreeAttnBackend
 from sglang_ddtree.attention.draft_steps import DraftStepsBackend
 from sglang_ddtree.attention.gqa_drafter import GqaDrafterBackend
+from sglang_ddtree.attention.triton_tree import TritonTreeBackend
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.compat.cpu import hooks as cpu_hooks
 from sglang_ddtree.compat.cpu.backend import CpuAttnBackend
@@ -39,8 +40,10 @@ def create_backend(runner: Any) -> DDTreeAttnBackend | GqaDrafterBackend:
 def _backend_class(runner: Any) -> type[DDTreeAttnBackend | GqaDrafterBackend]:
     if runner.device == "cpu":
         return CpuAttnBackend
-    # A target that the kernel does not fit was handed to Triton when the arguments were resolved.
-    return GqaDrafterBackend if support.kernel_obstacle(runner.model_config) else DDTreeAttnBackend
+    if support.kernel_obstacle(runner.model_config) is None:
+        return DDTreeAttnBackend
+    # Without DDTREE, such a target was handed to Triton when the arguments were resolved.
+    return GqaDrafterBackend if runner.is_draft_worker else TritonTreeBackend
 
 
 def _install_hooks(runner: Any) -> None:
@@ -83,5 +86,5 @@ def _add_draft_backend(
 
 def _add_paths(original: Callable[..., Any], *args: Any) -> Any:
     reply = original(*args)
-    reply.internal_state[BACKEND] = {"attention": _paths}
+    reply.internal_state.setdefault(BACKEND, {})["attention"] = _paths
     return reply

@@ -3,6 +3,7 @@
 from typing import Any
 
 from sglang_ddtree.errors import UnsupportedError
+from sglang_ddtree.plugin import ALGORITHM
 
 _OTHER_BACKEND = "or choose another --attention-backend"
 
@@ -24,7 +25,7 @@ _SWITCHES = {
 }
 _KV_DTYPES = (None, "auto", "bf16", "bfloat16", "fp8_e4m3")
 # The others build masks as wide as the context, or verify ragged batches.
-_ALGORITHMS = ("EAGLE", "EAGLE3", "DFLASH", "STANDALONE")
+_ALGORITHMS = ("EAGLE", "EAGLE3", "DFLASH", "STANDALONE", ALGORITHM)
 
 
 def refuse(what: str, remedy: str) -> UnsupportedError:

@@ -1,0 +1,42 @@
+"""SGLang's Triton backend, verifying DDTree's trees for targets that our kernel does not fit."""
+
+from typing import Any
+
+import torch
+from sglang.srt.utils import get_cuda_graph_max_batch_size
+
+from sglang_ddtree.attention.gqa_drafter import GqaDrafterBackend
+from sglang_ddtree.attention.tree_mask import TreeMask
+
+
+class TritonTreeBackend(GqaDrafterBackend):
+    """Triton wants an N x (prefix + N) mask for each request, end to end, but reads only the nodes'
+    columns. So just those are written, and the cost does not grow with the context."""
+
+    def __init__(self, runner: Any) -> None:
+        super().__init__(runner)
+        self.use_verify_splitkv = self.use_verify_shared_kv = False  # these ignore the mask
+        self.max_context_len = self.req_to_token.shape[1]  # a last step may pass the context's end
+        max_batch = get_cuda_graph_max_batch_size(runner.req_to_token_pool.size)
+        self._trees = TreeMask(max_batch, self.num_draft_tokens, self.device)
+        self._node = torch.arange(self.num_draft_tokens, device=self.device)
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        super().init_forward_metadata(forward_batch)
+        if forward_batch.forward_mode.is_target_verify():
+            nodes, metadata = self.num_draft_tokens, self.forward_metadata
+            columns = len(metadata.kv_indices) + forward_batch.batch_size * nodes
+            metadata.custom_mask = self._node.new_empty(nodes * columns, dtype=torch.uint8)
+            self._write_trees(metadata.custom_mask, forward_batch)
+
+    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+        super().init_forward_metadata_out_graph(forward_batch, in_capture)
+        if forward_batch.forward_mode.is_target_verify():
+            self._write_trees(self._verify_mask.buffer, forward_batch)
+
+    def _write_trees(self, wide_mask: torch.Tensor, batch: Any) -> None:
+        size, nodes = batch.batch_size, self.num_draft_tokens
+        self._trees.load(batch.spec_info.custom_mask, nodes)  # padding keeps an earlier tree
+        prefixes = batch.seq_lens[:size, None, None]
+        rows = self.mask_indptr[:size, None, None] + self._node[:, None] * (prefixes + nodes)
+        wide_mask[rows + prefixes + self._node] = self._trees.view(size, nodes).to(wide_mask.dtype)

@@ -1,0 +1,1 @@
+"""`--speculative-algorithm DDTREE`: draft trees from a DFlash drafter."""

@@ -1,0 +1,105 @@
+"""Penalties and minimum lengths, counted along each node's own path.
+
+SGLang's penalizers count one token a step, on the host, which under overlap is a step behind.
+"""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from sglang.srt.utils import async_h2d
+
+from sglang_ddtree.ops.tree import Accepted, Tree
+
+# Not -inf: if a grammar allowed nothing else, even at a node that is never reached, the sampler
+# would meet NaN. This stays finite at any temperature.
+_BANNED = -1e30
+
+
+def _has_penalties(params: Any) -> bool:
+    return bool(
+        params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1
+    )
+
+
+def _shift(counts: torch.Tensor, params: Any) -> torch.Tensor:
+    return -params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
+
+
+def _scale(counts: torch.Tensor, params: Any) -> torch.Tensor:
+    return torch.where(counts > 0, params.repetition_penalty, 1.0)
+
+
+def _penalise(logits: torch.Tensor, counts: torch.Tensor, params: Any) -> torch.Tensor:
+    """In place."""
+    logits += _shift(counts, params)
+    if params.repetition_penalty != 1:
+        scale = _scale(counts, params)
+        logits *= torch.where(logits < 0, scale, 1 / scale)
+    return logits
+
+
+class Penalties:
+    def __init__(self, vocab_size: int, device: str) -> None:
+        self._vocab_size = vocab_size
+        self._device = device
+        # How often each token is in a request's output, before the root of its next tree.
+        self._counts: WeakKeyDictionary[Any, torch.Tensor] = WeakKeyDictionary()
+
+    def _to_device(self, tokens: list[int]) -> torch.Tensor:
+        return async_h2d(tokens, dtype=torch.int64, device=self._device)
+
+    def start(self, requests: list[Any], sampling_info: Any) -> None:
+        """Before a prefill. SGLang forgets a retracted request's output, so this puts it back."""
+        for row, request in enumerate(requests):
+            params, output = request.sampling_params, request.output_ids
+            if 0 < params.min_new_tokens <= len(output):
+                sampling_info.acc_additive_penalties[row] = 0
+            if not _has_penalties(params):
+                continue
+            counts = self._counts[request] = torch.zeros(self._vocab_size, device=self._device)
+            if output:
+                tokens = self._to_device(list(output))
+                counts.index_add_(0, tokens, counts.new_ones(len(tokens)))
+                sampling_info.acc_additive_penalties[row] += _shift(counts, params)
+                if params.repetition_penalty != 1:
+                    sampling_info.acc_scaling_penalties[row] = _scale(counts, params)
+
+    def apply(
+        self, requests: list[Any], logits: torch.Tensor, tree: Tree, positions: torch.Tensor
+    ) -> None:
+        """To [B, N, V] logits, in place. `positions` are the nodes', [B, N]."""
+        for row, request in enumerate(requests):
+            params = request.sampling_params
+            if _has_penalties(params):
+                self._apply_counts(request, logits[row], tree.tokens[row], tree.mask[row])
+            if len(request.output_ids) < params.min_new_tokens:  # the host's count is never ahead
+                self._ban_stops(request, logits[row], positions[row])
+
+    def _apply_counts(
+        self, request: Any, logits: torch.Tensor, tokens: torch.Tensor, mask: torch.Tensor
+    ) -> None:
+        """Paths differ only in the tree's own tokens, so only those columns are done by node."""
+        counts, params = self._counts[request], request.sampling_params
+        on_path = mask.float() @ (tokens[:, None] == tokens).float()
+        by_node = _penalise(logits[:, tokens], counts[tokens] + on_path, params)
+        _penalise(logits, counts, params)[:, tokens] = by_node
+
+    def _ban_stops(self, request: Any, logits: torch.Tensor, positions: torch.Tensor) -> None:
+        tokenizer = request.tokenizer
+        stops = {
+            *(request.sampling_params.stop_token_ids or ()),
+            *(request.eos_token_ids or ()),
+            *(tokenizer.additional_stop_token_ids or ()),
+            tokenizer.eos_token_id,
+        }
+        columns = self._to_device([stop for stop in stops if stop in range(self._vocab_size)])
+        last_position = len(request.origin_input_ids) + request.sampling_params.min_new_tokens - 1
+        too_early = positions[:, None] < last_position
+        logits[:, columns] = logits[:, columns].masked_fill(too_early, _BANNED)
+
+    def commit(self, requests: list[Any], tree: Tree, accepted: Accepted) -> None:
+        for row, request in enumerate(requests):
+            if _has_penalties(request.sampling_params):
+                path = accepted.path[row]
+                self._counts[request].index_add_(0, tree.tokens[row][path], (path >= 0).float())

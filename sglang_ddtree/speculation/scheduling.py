@@ -1,0 +1,110 @@
+"""Hooks into SGLang's scheduler: the slots that a step needs, and where an accepted run ends."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.runtime_context import get_schedule, get_spec
+
+from sglang_ddtree.compat import hooks
+from sglang_ddtree.plugin import ALGORITHM, BACKEND
+
+_SIZING = "sglang.srt.mem_cache.allocation_sizing"
+_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+_RESULTS = "sglang.srt.managers.scheduler_components.batch_result_processor"
+
+
+def install_hooks() -> None:
+    for target, hook in (
+        (f"{_SIZING}.get_alloc_reserve_per_decode", _reserve),
+        (f"{_SIZING}.page_aligned_decode_alloc_lens", _allocate_reserve),
+        (f"{_SIZING}.get_req_to_token_extra_context_len", _widen_slot_table),
+        (f"{_SCHEDULER}.init_req_max_new_tokens", _leave_room_for_a_tree),
+        (f"{_SCHEDULER}.get_internal_state", _add_widths),
+        (f"{_RESULTS}.SchedulerBatchResultProcessor._resolve_spec_v2_tokens", _cut_runs),
+        ("sglang.srt.speculative.spec_utils.spec_need_hidden_states", _relays_hidden_states),
+        (
+            "sglang.srt.speculative.spec_sampling_mask.validate_spec_sampling_mask_request",
+            _refuse_sampling_mask,
+        ),
+    ):
+        hooks.wrap(target, hook)
+
+
+def _reserved_slots() -> int:
+    """Past the length that the host knows: the run in flight, and then a tree or a draft block.
+
+    SGLang's rule, twice the verify width, is too much for a wide tree and short for a narrow one.
+    """
+    return get_spec().speculative_num_draft_tokens + get_spec().speculative_dflash_block_size
+
+
+def _reserve(original: Callable[[], int]) -> int:
+    return _reserved_slots()
+
+
+def _allocate_reserve(
+    original: Callable[..., Any], requests: list[Any], *, reserve: int, page_size: int
+) -> Any:
+    return original(requests, reserve=_reserved_slots(), page_size=page_size)
+
+
+def _widen_slot_table(original: Callable[[], int]) -> int:
+    return max(original(), _reserved_slots() + get_schedule().page_size)
+
+
+def _leave_room_for_a_tree(original: Callable[..., None], scheduler: Any, request: Any) -> None:
+    """SGLang cuts an answer to what the pool holds, but would abort it for want of the reserve."""
+    original(scheduler, request)
+    room = scheduler.max_total_num_tokens - len(request.origin_input_ids) - _reserved_slots()
+    params = request.sampling_params
+    if room < 1 and params.max_new_tokens > 1 and request.to_finish is None:
+        request.set_finish_with_abort(
+            f"The prompt's {len(request.origin_input_ids)} tokens and {_reserved_slots()} for a "
+            f"{ALGORITHM} step do not fit the KV pool of {scheduler.max_total_num_tokens}."
+        )
+    params.max_new_tokens = min(params.max_new_tokens, max(room, 1))
+    params.min_new_tokens = min(params.min_new_tokens, params.max_new_tokens)
+
+
+def _cut_runs(
+    original: Callable[..., list[list[int]]], processor: Any, result: Any, batch: Any
+) -> list[list[int]]:
+    """SGLang tests a whole run for one kind of stop after another, so a later stop can beat an
+    earlier one, and it counts reasoning tokens past the end."""
+    runs = original(processor, result, batch)
+    for request, run in zip(batch.reqs, runs, strict=True):
+        if len(run) < 2 or request.is_retracted or request.finished() or request.to_finish:
+            continue
+        if _would_finish(request, run):
+            ends = (end for end in range(1, len(run)) if _would_finish(request, run[:end]))
+            end = next(ends, len(run))
+            request.kv.kv_committed_len -= len(run) - end
+            del run[end:]
+    return runs
+
+
+def _would_finish(request: Any, run: list[int]) -> bool:
+    grammar, request.grammar = request.grammar, None  # it has seen the whole run already
+    request.output_ids.extend(run)
+    request.update_finish_state(len(run))
+    finishes = request.finished()
+    del request.output_ids[-len(run) :]
+    request.grammar, request.finished_reason, request.finished_len = grammar, None, None
+    return finishes
+
+
+def _relays_hidden_states(original: Callable[[], bool]) -> bool:
+    return False  # as for DFLASH, which SGLang knows by name
+
+
+def _refuse_sampling_mask(original: Callable[..., Any], request: Any, algorithm: Any) -> str:
+    return f"{ALGORITHM} does not support return_sampling_mask."
+
+
+def _add_widths(original: Callable[..., Any], *args: Any) -> Any:
+    reply = original(*args)
+    reply.internal_state.setdefault(BACKEND, {})["speculation"] = {
+        "budget": get_spec().speculative_num_draft_tokens - 1,
+        "block_size": get_spec().speculative_dflash_block_size,
+    }
+    return reply
