@@ -1,9 +1,21 @@
+import contextlib
+from types import SimpleNamespace
+
 import pytest
-import torch
+
+from sglang_ddtree.cli import chat
+from tests.servers import ON_GPU, SETUPS
 
 
+def _setup_of(item):
+    return getattr(item, "callspec", SimpleNamespace(params={})).params.get("served")
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
+    # Each server starts once, for its tests in all files.
+    items.sort(key=lambda item: [None, *SETUPS].index(_setup_of(item)))
+    if not ON_GPU:
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
@@ -12,3 +24,46 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def start(request, tmp_path_factory):
+    """GPU machines have the cores to start all selected servers together."""
+    with contextlib.ExitStack() as stack:
+        started = {}
+
+        def start_one(name):
+            if name not in started:
+                started[name] = SETUPS[name].start(tmp_path_factory.mktemp(name))
+                stack.enter_context(started[name][0])
+            return started[name]
+
+        def wait_for(name):
+            server, model = start_one(name)
+            server.wait_until_ready()
+            client = chat.client_for(server.url).with_options(timeout=300)
+            return SimpleNamespace(
+                name=name, setup=SETUPS[name], server=server, model=model, client=client
+            )
+
+        start_one("reference")
+        for name in map(_setup_of, request.session.items if ON_GPU else []):
+            if name and SETUPS[name].needs != "cpu":
+                start_one(name)
+        yield wait_for
+
+
+@pytest.fixture(scope="session")
+def reference(start):
+    """No speculation and no overlap."""
+    return start("reference")
+
+
+@pytest.fixture(scope="session")
+def served(request, start):
+    """Tests choose their servers with `servers.on`."""
+    running = start(request.param)
+    yield running
+    log = running.server.log()
+    running.server.stop()
+    assert "Scheduler hit an exception" not in log, log[-6000:]

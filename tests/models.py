@@ -5,12 +5,25 @@ import json
 import shutil
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 
 from sglang_ddtree import paths
 
 TARGET = paths.MODELS / "target"
+_QWEN3 = {
+    "vocab_size": 1024,
+    "eos_token_id": 4,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "initializer_range": 0.1,
+}
+_VISION_TOKENS = {"vision_start": 1019, "vision_end": 1020, "image_pad": 1021, "video_pad": 1022}
 
 
 def write_wide_target(folder):
@@ -53,21 +66,56 @@ def write_target_as_drafter(folder):
 
 def write_qwen3(folder):
     """Random weights and no MLA."""
-    tokenizer = AutoTokenizer.from_pretrained(TARGET)
     torch.manual_seed(0)
-    config = Qwen3Config(
-        vocab_size=len(tokenizer),
-        eos_token_id=tokenizer.eos_token_id,
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=64,
-        initializer_range=0.1,
+    AutoModelForCausalLM.from_config(Qwen3Config(**_QWEN3)).bfloat16().save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def write_qwen3_vl(folder):
+    """Random weights. An image takes fewer rotary positions than tokens, which shifts a tree's."""
+    tokenizer().save_pretrained(folder)
+    vocab = (folder / "tokenizer.json").read_text()
+    for name, token in _VISION_TOKENS.items():  # in the place of the tool markers
+        vocab = vocab.replace(tokenizer().convert_ids_to_tokens(token), f"<|{name}|>")
+    (folder / "tokenizer.json").write_text(vocab)
+    pixels = {"patch_size": 16, "size": {"shortest_edge": 32**2, "longest_edge": 256**2}}
+    transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessor(**pixels),
+        AutoTokenizer.from_pretrained(folder),
+        transformers.Qwen3VLVideoProcessor(),
+        chat_template=tokenizer().chat_template,
+    ).save_pretrained(folder)
+
+    rope = {"rope_theta": 1e4, "mrope_section": [12, 10, 10], "mrope_interleaved": True}
+    config = transformers.Qwen3VLConfig(
+        text_config={**_QWEN3, "rope_parameters": {"rope_type": "default", **rope}},
+        vision_config={
+            "depth": 1,
+            "hidden_size": 128,
+            "intermediate_size": 128,
+            "num_heads": 2,
+            "out_hidden_size": _QWEN3["hidden_size"],
+            "deepstack_visual_indexes": [0],
+            "initializer_range": 0.1,
+        },
+        **{f"{name.removesuffix('_pad')}_token_id": id for name, id in _VISION_TOKENS.items()},
     )
-    AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    transformers.Qwen3VLForConditionalGeneration(config).bfloat16().save_pretrained(folder)
+    return folder
+
+
+def write_qwen3_drafter(folder):
+    """The bundled DFlash drafter, cut to fit the Qwen3 targets, whose output it cannot guess."""
+    shutil.copytree(paths.MODELS / "dflash", folder)
+    config = json.loads((folder / "config.json").read_text())
+    config["num_target_layers"] = 2
+    config["dflash_config"]["target_layer_ids"] = [0]
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = load_file(folder / "model.safetensors")
+    weights["fc.weight"] = weights["fc.weight"][:, : config["hidden_size"]].contiguous()
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
@@ -77,14 +125,38 @@ def _load(path):
     return model, AutoTokenizer.from_pretrained(path)
 
 
+def tokenizer():
+    return _load(TARGET)[1]
+
+
+def chat_tokens(prompt, path=TARGET):
+    messages = [{"role": "user", "content": prompt}]
+    return _load(path)[1].apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
 @torch.no_grad()
+def logits_for(path, prompt, tokens):
+    """The logits from which each token was picked. A prompt is a user's message, or token ids."""
+    context = chat_tokens(prompt, path) if isinstance(prompt, str) else prompt
+    return _load(path)[0](torch.tensor([context + tokens[:-1]])).logits[0, len(context) - 1 :]
+
+
 def shortfalls(path, prompt, tokens):
     """How far each token's logit lies below the best one, given the answer's own earlier tokens.
 
     Unlike comparing two answers, this keeps judging after a near-tie.
     """
-    model, tokenizer = _load(path)
-    messages = [{"role": "user", "content": prompt}]
-    context = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    logits = model(torch.tensor([context + tokens[:-1]])).logits[0, len(context) - 1 :]
+    logits = logits_for(path, prompt, tokens)
     return logits.amax(-1) - logits[range(len(tokens)), tokens]
+
+
+@torch.no_grad()
+def logits_after_image(path, prompt, image, tokens):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float32)
+    processor = transformers.AutoProcessor.from_pretrained(path)
+    inputs = processor(text=[prompt], images=[image], return_tensors="pt")
+    answer = torch.tensor([tokens[:-1]])
+    for name, tail in (("input_ids", answer), ("mm_token_type_ids", 0 * answer)):
+        inputs[name] = torch.cat([inputs[name], tail], dim=1)
+    del inputs["attention_mask"]
+    return model.eval()(**inputs).logits[0, -len(tokens) :]

@@ -2,11 +2,13 @@
 
 import shlex
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
+import pytest
 import torch
 
 from sglang_ddtree.cli.server import Server
-from tests import models
+from tests import models, rigging
 
 ON_GPU = torch.cuda.is_available()
 CONTEXT = 640
@@ -14,6 +16,8 @@ _COMMON = f"--context-length {CONTEXT} --chunked-prefill-size 128 --max-total-to
 _CHAIN = "--speculative-eagle-topk 1 --speculative-num-steps 3 --speculative-num-draft-tokens 4"
 _PREFILL_GRAPHS = "--cuda-graph-backend-prefill breakable"  # SGLang's default
 _OWN_DRAFTER = "--speculative-algorithm STANDALONE"
+_PARSERS = "--reasoning-parser kimi_k2 --tool-call-parser kimi_k2"
+_TWO_CPU_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 
 
 @dataclass(frozen=True)
@@ -23,8 +27,15 @@ class Setup:
     least_tokens_per_step: float = 1.0
     prefill: str = "triton"  # on a GPU
     write_model: object = None
+    write_drafter: object = None
     env: dict = field(default_factory=dict)
     needs: str | None = None  # "gpu" or "cpu"
+    general: bool = True  # else only the tests that name it use it
+
+    @property
+    def rounding(self):
+        """How far a logit may lie from transformers' in float32."""
+        return 1e-3 if not ON_GPU else 1.0 if "fp8" in self.flags else 0.3
 
     @property
     def uses_graphs(self):
@@ -37,14 +48,16 @@ class Setup:
         return is_tree and "--page-size" in self.flags
 
     def start(self, folder):
-        model = self.write_model(folder) if self.write_model else models.TARGET
+        model = self.write_model(folder / "target") if self.write_model else models.TARGET
         flags = ["--model-path", str(model), *shlex.split(f"{_COMMON} {self.flags}")]
-        if _OWN_DRAFTER in self.flags:
-            flags += ["--speculative-draft-model-path", str(models.write_target_as_drafter(folder))]
-        return Server(self.config, *flags, env=self.env), model
+        if self.write_drafter:
+            flags += ["--speculative-draft-model-path", str(self.write_drafter(folder / "drafter"))]
+        env = rigging.environment(folder / "plugin") if self.config == "demo-ddtree" else {}
+        return Server(self.config, *flags, env={**env, **self.env}), model
 
 
 SETUPS = {
+    "reference": Setup("demo-plain", f"--disable-overlap-schedule {_PARSERS}", general=False),
     "plain": Setup("demo-plain"),
     "eagle3-chain": Setup("demo-eagle3", _CHAIN, 1.8),
     "eagle3-tree": Setup("demo-eagle3", "", 2.2),
@@ -57,17 +70,22 @@ SETUPS = {
         f"{_OWN_DRAFTER} --page-size 16 --speculative-eagle-topk 2 --speculative-num-steps 3 "
         "--speculative-num-draft-tokens 11",
         3.6,
+        write_drafter=models.write_target_as_drafter,
     ),
     "not-mla": Setup("demo-plain", write_model=models.write_qwen3),
     "tensor-parallel": Setup(
         "demo-dflash",
         "--tp-size 2 --page-size 64",
         2.0,
-        env={"SGLANG_CPU_OMP_THREADS_BIND": "0|1"},
+        env=_TWO_CPU_RANKS,
         needs="cpu",
     ),
     "mla-drafter-chain": Setup(
-        "demo-plain", f"{_OWN_DRAFTER} {_CHAIN} --dtype float16", 3.5, needs="gpu"
+        "demo-plain",
+        f"{_OWN_DRAFTER} {_CHAIN} --dtype float16",
+        3.5,
+        write_drafter=models.write_target_as_drafter,
+        needs="gpu",
     ),
     "eager": Setup("demo-dflash", "--disable-cuda-graph --page-size 64", 2.0, needs="gpu"),
     "draft-window": Setup("demo-dflash", "--speculative-draft-window-size 64", 2.0, needs="gpu"),
@@ -98,4 +116,68 @@ SETUPS = {
         env={"SGLANG_CHUNKED_PREFIX_CACHE_THRESHOLD": "64", "SGLANG_MAX_KV_CHUNK_CAPACITY": "256"},
         needs="gpu",
     ),
+    "ddtree": Setup("demo-ddtree", f"--page-size 16 --random-seed 0 {_PARSERS}", 3.0),
+    # The tree is narrower than the drafter's block.
+    "ddtree-tensor-parallel": Setup(
+        "demo-ddtree",
+        f"--tp-size 2 --page-size 64 --speculative-ddtree-budget 6 --random-seed 0 {_PARSERS}",
+        2.0,
+        env=_TWO_CPU_RANKS,
+        needs="cpu",
+    ),
+    "ddtree-small-pool": Setup("demo-ddtree", "--max-total-tokens 128", general=False),
+    "ddtree-not-mla": Setup(
+        "demo-ddtree",
+        "--speculative-draft-window-size 64",
+        write_model=models.write_qwen3,
+        write_drafter=models.write_qwen3_drafter,
+    ),
+    "ddtree-images": Setup(
+        "demo-ddtree",
+        "--mm-attention-backend sdpa --speculative-ddtree-budget 256 --max-running-requests 2",
+        write_model=models.write_qwen3_vl,
+        write_drafter=models.write_qwen3_drafter,
+        general=False,
+    ),
+    "ddtree-eager": Setup("demo-ddtree", "--disable-cuda-graph --page-size 64", 3.0, needs="gpu"),
+    "ddtree-wide-fp8": Setup(
+        "demo-ddtree",
+        f"--kv-cache-dtype fp8_e4m3 {_PREFILL_GRAPHS}",
+        3.0,
+        "flashinfer",
+        models.write_wide_target,
+        needs="gpu",
+    ),
 }
+
+
+def on(*names):
+    """Runs a test with each of these servers as `served`."""
+    marks = {
+        None: [],
+        "cpu": [pytest.mark.skipif(ON_GPU, reason="runs on a CPU server")],
+        "gpu": [pytest.mark.gpu],
+    }
+    params = [pytest.param(name, marks=marks[SETUPS[name].needs]) for name in names]
+    return pytest.mark.parametrize("served", params, indirect=True, scope="session")
+
+
+def assert_greedy(served, prompt, tokens):
+    """Each token is transformers' float32 choice, but for rounding in the server's dtypes."""
+    shortfalls = models.shortfalls(served.model, prompt, tokens)
+    assert shortfalls.max() < served.setup.rounding
+    assert shortfalls.mean() < served.setup.rounding / 25
+
+
+def generate(running, requests):
+    """Sends pairs of prompt tokens and sampling parameters at once, so that they share batches."""
+    prompts, params = zip(*requests, strict=True)
+    body = {"input_ids": prompts, "sampling_params": params, "return_logprob": True}
+    return [
+        SimpleNamespace(
+            tokens=reply["output_ids"],
+            log_probs=[entry[0] for entry in reply["meta_info"]["output_token_logprobs"]],
+            meta=reply["meta_info"],
+        )
+        for reply in running.server.call("/generate", body)
+    ]

@@ -1,89 +1,35 @@
 """The real SGLang server, through the `openai` client."""
 
-import contextlib
 import gzip
 import json
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import openai
 import pytest
 
 from sglang_ddtree.cli import chat
 from tests import models
-from tests.servers import CONTEXT, ON_GPU, SETUPS
+from tests.servers import CONTEXT, ON_GPU, SETUPS, assert_greedy, on
 
 # Without a GPU, SGLang builds trees in Triton's interpreter, which is slow.
 PROMPTS = chat.held_out_prompts()[: None if ON_GPU else 5]
 NEW_TOKENS = 96 if ON_GPU else 48
 
-
-def _parameter(name):
-    needs = SETUPS[name].needs
-    if needs == "cpu":
-        return pytest.param(name, marks=pytest.mark.skipif(ON_GPU, reason="runs on a CPU server"))
-    return pytest.param(name, marks=[pytest.mark.gpu] if needs else [])
+pytestmark = on(*(name for name, setup in SETUPS.items() if setup.general))
 
 
-@pytest.fixture(scope="module")
-def start(request, tmp_path_factory):
-    """GPU machines have the cores to start all selected servers together."""
-    with contextlib.ExitStack() as stack:
-        started = {}
-
-        def start_one(name):
-            if name not in started:
-                started[name] = SETUPS[name].start(tmp_path_factory.mktemp(name))
-                stack.enter_context(started[name][0])
-            return started[name]
-
-        for item in request.session.items if ON_GPU else []:
-            name = getattr(item, "callspec", SimpleNamespace(params={})).params.get("served")
-            if name and SETUPS[name].needs != "cpu":
-                start_one(name)
-        yield start_one
+@pytest.fixture(scope="session")
+def plain_answers(reference):
+    return [chat.ask(reference.client, prompt, NEW_TOKENS, True) for prompt in PROMPTS]
 
 
-@pytest.fixture(scope="module")
-def plain_answers(start):
-    server, _ = start("plain")
-    server.wait_until_ready()
-    client = chat.client_for(server.url)
-    return [chat.ask(client, prompt, NEW_TOKENS, with_runners_up=True) for prompt in PROMPTS]
-
-
-@pytest.fixture(scope="module", params=map(_parameter, SETUPS))
-def served(request, start, plain_answers):
-    setup = SETUPS[request.param]
-    server, model = start(request.param)
-    server.wait_until_ready()
-    yield SimpleNamespace(
-        name=request.param,
-        setup=setup,
-        server=server,
-        model=model,
-        client=chat.client_for(server.url).with_options(timeout=300),
-    )
-    log = server.log()
-    server.stop()
-    assert "Scheduler hit an exception" not in log, log[-6000:]
-
-
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def answers(served):
     # Three at a time fill no captured batch size, so graphs replay with padding.
     with ThreadPoolExecutor(3) as pool:
         return list(pool.map(lambda prompt: chat.ask(served.client, prompt, NEW_TOKENS), PROMPTS))
-
-
-def assert_greedy(served, prompt, tokens):
-    """Each token is transformers' float32 choice, but for rounding in the server's dtypes."""
-    rounding = 1e-3 if not ON_GPU else 1.0 if "fp8" in served.setup.flags else 0.3
-    shortfalls = models.shortfalls(served.model, prompt, tokens)
-    assert shortfalls.max() < rounding
-    assert shortfalls.mean() < rounding / 25
 
 
 def test_greedy_output_is_transformers(served, answers):
@@ -137,7 +83,7 @@ def test_a_bad_request_leaves_the_server_up(served):
 
 
 def test_the_server_says_which_path_runs(served):
-    if served.name == "not-mla":
+    if served.name.endswith("not-mla"):
         assert served.server.log().count("ddtree: this is not an MLA model") == 1
         return
     paths = served.server.attention_paths()["target"]
@@ -157,7 +103,7 @@ def test_a_profile_shows_our_kernel_in_graphs_with_no_sync(served, tmp_path):
     launches = sum(count for name, count in names.items() if "ddtree_verify_attention" in name)
     graphs, syncs = names["cudaGraphLaunch"], names["cudaStreamSynchronize"]
     print(f"{served.name}: {steps} steps, {launches} kernels, {graphs} graphs, {syncs} syncs")
-    if served.name == "not-mla":
+    if served.name.endswith("not-mla"):
         assert launches == 0
         return
     assert launches >= 4 * steps  # the target's layers

@@ -1,0 +1,86 @@
+"""An SGLang plugin with which a test request dictates its trees, or biases its acceptance.
+
+Without it, a test could only hope that the drafter puts a stop or a page edge inside a run.
+"""
+
+import json
+import os
+from pathlib import Path
+
+import torch
+
+from tests.cases import tree_mask
+
+UNUSED_TOKEN = 5  # the drafter's mask, which the target never picks
+
+
+def environment(folder):
+    """Makes a server load this module as it would an installed plugin."""
+    info = folder / "rigging-0.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: rigging\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(f"[sglang.srt.plugins]\nrigging = {__name__}:register\n")
+    search_path = [folder, Path(__file__).parents[1], os.environ.get("PYTHONPATH", "")]
+    return {"PYTHONPATH": os.pathsep.join(map(str, search_path))}
+
+
+def dictate(trees):
+    """`custom_params` for trees, given as tokens and parents below the root, by how many tokens
+    of the answer come before their children. Other steps keep the drafter's own."""
+    return {"trees": json.dumps(trees)}
+
+
+def two_chains(answer, depth, steps=None):
+    """Trees with a decoy chain on the odd nodes and the answer on the even ones.
+
+    At depth 2 their parents are [-1, 0, 0, 1, 2]. The decoy differs only in its first token.
+    """
+    trees = {}
+    for done in range(1, steps or len(answer)):
+        right = answer[done : done + depth]
+        decoy = [right[0] ^ 1, *right[1:]]
+        tokens = [token for pair in zip(decoy, right, strict=True) for token in pair]
+        trees[done] = tokens, [max(node - 1, 0) for node in range(len(tokens))]
+    return trees
+
+
+def register():
+    from sglang_ddtree.compat import hooks
+
+    def rig_worker(original):
+        original()
+        worker = "sglang_ddtree.speculation.worker.DDTreeWorker"
+        hooks.wrap(f"{worker}.draft_trees", _dictate_trees)
+        hooks.wrap(f"{worker}._pick", _bias_picks)
+
+    hooks.wrap("sglang_ddtree.speculation.scheduling.install_hooks", rig_worker)
+
+
+def _asking_for(name, batch):
+    for row, request in enumerate(batch.reqs):
+        if value := (request.sampling_params.custom_params or {}).get(name):
+            yield row, request, value
+
+
+def _dictate_trees(original, worker, batch, window):
+    tree = original(worker, batch, window)
+    for row, request, trees in _asking_for("trees", batch):
+        done = int(window.prefix_lens[row]) + 1 - len(request.origin_input_ids)
+        if dictated := json.loads(trees).get(str(done)):
+            tokens, parents = dictated
+            spare = tree.tokens.shape[1] - 1 - len(tokens)
+            parents = [-1, *parents, *[0] * spare]
+            tree.tokens[row, 1:] = torch.tensor(tokens + [UNUSED_TOKEN] * spare)
+            tree.parents[row] = torch.tensor(parents)
+            tree.mask[row] = tree_mask(parents)
+            tree.depths[row] = tree.mask[row].sum(-1) - 1
+    return tree
+
+
+def _bias_picks(original, worker, batch, logits):
+    """With this chance, the root accepts the likeliest draft whatever the target drew."""
+    picks = original(worker, batch, logits)
+    for row, _, chance in _asking_for("acceptance_bias", batch):
+        if torch.rand(()) < chance:
+            picks[row, 0] = worker._builder.trees(len(picks)).tokens[row, 1]
+    return picks
