@@ -1,9 +1,12 @@
 import contextlib
+import os
+import sys
 from types import SimpleNamespace
 
 import pytest
 
 from sglang_ddtree.cli import chat
+from tests.models import TARGET
 from tests.servers import ON_GPU, SETUPS
 
 
@@ -24,6 +27,27 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def resolve(monkeypatch):
+    """SGLang's own parser and resolution, without their effects on this process."""
+    from sglang.srt.arg_groups.overrides import resolving_view
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import prepare_server_args
+
+    environment = dict(os.environ)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    load_plugins()
+
+    def run(flags, backend="--attention-backend ddtree"):
+        args = prepare_server_args(f"--model-path {TARGET} --device cpu {backend} {flags}".split())
+        args.resolve_once()
+        return resolving_view(args)
+
+    yield run
+    os.environ.clear()
+    os.environ.update(environment)
 
 
 @pytest.fixture(scope="session")

@@ -88,21 +88,27 @@ def write_qwen3_vl(folder):
     ).save_pretrained(folder)
 
     rope = {"rope_theta": 1e4, "mrope_section": [12, 10, 10], "mrope_interleaved": True}
-    config = transformers.Qwen3VLConfig(
-        text_config={**_QWEN3, "rope_parameters": {"rope_type": "default", **rope}},
+    # SGLang's dense Qwen3-VL cannot feed a DFlash drafter. With all experts active, none can flip.
+    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+    config = transformers.Qwen3VLMoeConfig(
+        text_config={**_QWEN3, "rope_parameters": {"rope_type": "default", **rope}, **experts},
         vision_config={
             "depth": 1,
             "hidden_size": 128,
             "intermediate_size": 128,
             "num_heads": 2,
             "out_hidden_size": _QWEN3["hidden_size"],
-            "deepstack_visual_indexes": [0],
+            "deepstack_visual_indexes": [],
             "initializer_range": 0.1,
         },
         **{f"{name.removesuffix('_pad')}_token_id": id for name, id in _VISION_TOKENS.items()},
     )
     torch.manual_seed(0)
-    transformers.Qwen3VLForConditionalGeneration(config).bfloat16().save_pretrained(folder)
+    transformers.Qwen3VLMoeForConditionalGeneration(config).bfloat16().save_pretrained(folder)
+    weights = load_file(folder / "model.safetensors")
+    for name in (name for name in weights if ".experts." in name):  # as Qwen publishes them
+        weights[name] = weights[name].mT.contiguous()
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 

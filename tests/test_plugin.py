@@ -6,35 +6,14 @@ import subprocess
 import sys
 
 import pytest
-from sglang.srt.arg_groups.overrides import resolving_view
-from sglang.srt.plugins import load_plugins
-from sglang.srt.server_args import prepare_server_args
 
 from sglang_ddtree import paths, plugin
 from sglang_ddtree.compat import hooks, release
 from sglang_ddtree.errors import UnsupportedError
 from sglang_ddtree.ops.compiler import CompileError
-from tests.models import TARGET
 
 EAGLE3 = f"--speculative-algorithm EAGLE3 --speculative-draft-model-path {paths.MODELS}/eagle3"
 TREE = "--speculative-num-steps 3 --speculative-eagle-topk 4 --speculative-num-draft-tokens 8"
-
-
-@pytest.fixture
-def resolve(monkeypatch):
-    """SGLang's own parser and resolution, without their effects on this process."""
-    environment = dict(os.environ)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    load_plugins()
-
-    def run(flags, backend="--attention-backend ddtree"):
-        args = prepare_server_args(f"--model-path {TARGET} --device cpu {backend} {flags}".split())
-        args.resolve_once()
-        return resolving_view(args)
-
-    yield run
-    os.environ.clear()
-    os.environ.update(environment)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +74,7 @@ def test_other_backends_are_left_alone(resolve):
     assert "TRITON_INTERPRET" not in os.environ
 
 
-def test_loading_the_plugin_imports_nothing_heavy_and_hooks_nothing():
+def test_loading_the_plugin_imports_nothing_heavy():
     code = (
         "import json, sys\n"
         "from sglang.srt import plugins, server_args\n"
@@ -106,7 +85,7 @@ def test_loading_the_plugin_imports_nothing_heavy_and_hooks_nothing():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     modules = set(json.loads(done.stdout.splitlines()[-1]))
     assert "sglang_ddtree.plugin" in modules
-    assert not modules & {"sglang_ddtree.ops", "sglang_ddtree.compat.hooks"}
+    assert not modules & {"sglang_ddtree.ops", "sglang_ddtree.speculation.scheduling"}
     assert "sglang.srt.managers.scheduler" not in modules
 
 

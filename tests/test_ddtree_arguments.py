@@ -1,0 +1,94 @@
+"""DDTREE's flags, and what it refuses before any weights load."""
+
+import json
+import shutil
+
+import pytest
+from transformers import Qwen3NextConfig
+
+from sglang_ddtree import paths
+from sglang_ddtree.errors import UnsupportedError
+
+DRAFTER = paths.MODELS / "dflash"
+DDTREE = f"--speculative-algorithm DDTREE --speculative-draft-model-path {DRAFTER}"
+
+
+def widths(args):
+    return args.speculative_num_draft_tokens, args.speculative_dflash_block_size
+
+
+def test_the_algorithm_alone_brings_our_backend_and_the_drafters_block(resolve):
+    args = resolve(DDTREE.replace("DDTREE", "ddtree"), backend="")
+    assert (args.speculative_algorithm, args.attention_backend) == ("DDTREE", "ddtree")
+    assert widths(args) == (33, 8)
+    assert not args.disable_overlap_schedule
+
+
+@pytest.mark.parametrize(
+    ("flags", "nodes", "block"),
+    [
+        ("--speculative-ddtree-budget 1", 2, 8),
+        ("--speculative-ddtree-budget 256 --page-size 64", 257, 8),
+        ("--speculative-ddtree-budget 16 --speculative-dflash-block-size 4", 17, 4),
+        ("--speculative-num-draft-tokens 12", 12, 8),  # as `sglang.Engine` takes it
+    ],
+)
+def test_the_tree_and_the_block_have_their_own_widths(resolve, flags, nodes, block):
+    assert widths(resolve(f"{DDTREE} {flags}")) == (nodes, block)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--speculative-ddtree-budget 0", "a budget of 0.*from 1 to 256"),
+        ("--speculative-ddtree-budget 257", "a budget of 257.*from 1 to 256"),
+        ("--speculative-ddtree-budget 8 --speculative-num-draft-tokens 8", "means 9 nodes"),
+        ("--speculative-ddtree-budget 8 --speculative-algorithm DFLASH", "needs .*DDTREE"),
+        ("--speculative-dflash-block-size 1", "a block that drafts nothing"),
+        ("--tp-size 2 --dp-size 2 --enable-dp-attention", "DP attention"),
+        ("--tp-size 2 --attn-dp-size 2", "DP attention"),
+        ("--pp-size 2", r"pipeline parallelism \(--pp-size\)"),
+        ("--enable-hierarchical-cache", "the hierarchical cache"),
+        ("--disaggregation-mode decode", "disaggregation"),
+        ("--enable-custom-logit-processor", "custom logit processors"),
+        ("--speculative-accept-threshold-single 0.5", "inexact acceptance"),
+        ("--grammar-backend outlines", "outlines.*Use xgrammar"),
+        (
+            "--decode-attention-backend torch_native --speculative-attention-mode decode",
+            "verifying on the torch_native backend",
+        ),
+        (f"--speculative-draft-model-path {paths.MODELS}/eagle3", "Use a DFlash drafter"),
+    ],
+)
+def test_refusals_name_the_cause(resolve, flags, cause):
+    with pytest.raises(UnsupportedError, match=cause):
+        resolve(f"{DDTREE} {flags}")
+
+
+def test_a_missing_drafter_is_named(resolve):
+    with pytest.raises(UnsupportedError, match="without a drafter.*--speculative-draft-model-path"):
+        resolve("--speculative-algorithm DDTREE")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"hidden_size": 256}, "its hidden_size is 256, not 128"),
+        ({"vocab_size": 163_840}, "its vocab_size is 163840, not 1024"),
+        ({"num_target_layers": 61}, "its num_target_layers is 61, not 4"),
+        ({"dflash_config": {"target_layer_ids": [0, 1, 4]}}, "it reads layer 4 of 4"),
+        ({"dflash_config": {"mask_token_id": 1024}}, "its mask token 1024 is not in the vocab"),
+    ],
+)
+def test_a_drafter_for_another_target_is_refused(resolve, tmp_path, changes, cause):
+    config = json.loads((DRAFTER / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({**config, **changes}))
+    with pytest.raises(UnsupportedError, match=f"{tmp_path}, which does not fit.*{cause}"):
+        resolve(f"{DDTREE} --speculative-draft-model-path {tmp_path}")
+
+
+def test_a_hybrid_linear_attention_target_is_refused(resolve, tmp_path):
+    shutil.copytree(paths.MODELS / "target", tmp_path, dirs_exist_ok=True)
+    Qwen3NextConfig(architectures=["Qwen3NextForCausalLM"]).save_pretrained(tmp_path)
+    with pytest.raises(UnsupportedError, match="hybrid linear-attention"):
+        resolve(f"{DDTREE} --model-path {tmp_path}")
