@@ -14,8 +14,9 @@ import psutil
 import pytest
 
 from sglang_ddtree import paths
-from sglang_ddtree.cli import chat, main, serve
+from sglang_ddtree.cli import chat, main, serve, tree_view
 from sglang_ddtree.cli.chat import Agreement, Answer
+from tests.cases import FORKED
 from tests.servers import ON_GPU
 
 ROOT = Path(__file__).parents[1]
@@ -25,13 +26,13 @@ COMMAND = [sys.executable, "-m", "sglang_ddtree.cli"]
 def test_serve_lists_its_configs(capsys):
     assert main(["serve"]) == 0
     names = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
-    assert {"demo-plain", "demo-eagle3", "demo-dflash"} <= set(names)
+    assert {"demo-plain", "demo-eagle3", "demo-dflash", "demo-ddtree"} <= set(names)
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "neither a file nor a shipped config (demo-dflash"),
+        (None, "neither a file nor a shipped config (demo-ddtree"),
         (b"", "must hold SGLang flags"),
         (b"- a list", "must hold SGLang flags"),
         (b"port: [", "line 1"),
@@ -72,6 +73,27 @@ def test_only_a_near_tie_excuses_a_difference(tokens, verdict):
     assert chat.compare(reference, tokens) is verdict
 
 
+def test_a_step_is_drawn_with_its_accepted_path():
+    step = {
+        "tokens": [10, 11, 12, 13, 14],
+        "parents": FORKED,
+        "probabilities": [1, 0.6, 0.3, 0.25, 0.125],
+        "path": [0, 2, 4],
+        "bonus": 15,
+    }
+    texts = dict(enumerate([" return", " None", " self", "\n", ".", "name"], 10))
+    assert tree_view.draw(step, texts, colour=False).splitlines()[:5] == [
+        "✓ 100.0%  ' return'",
+        "   60.0%  ├─ ' None'",
+        "   25.0%  │  └─ '\\n'",
+        "✓  30.0%  └─ ' self'",
+        "✓  12.5%     └─ '.'",
+    ]
+    assert "' self.name'" in tree_view.draw(step, texts, colour=False)
+    gains = [tree_view.gain_over_chain({**step, "path": path}) for path in ([0, 2, 4], [0, 1, 3])]
+    assert gains == [2, 0]
+
+
 @pytest.fixture(scope="module")
 def unpacked_wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
@@ -107,8 +129,11 @@ def test_the_demo_runs_from_the_wheel(unpacked_wheel, tmp_path):
     assert done.returncode == 0, done.stderr
     path = "ddtree CUDA kernel" if ON_GPU else "torch reference"
     rows = re.findall(rf"^(\w+) \w+ +(\d\.\d\d) +\d+ +{path}", done.stdout, re.MULTILINE)
-    assert [name for name, _ in rows] == ["no", "EAGLE3", "DFLASH"]
-    assert [float(tokens_per_step) > 1.5 for _, tokens_per_step in rows] == [False, True, True]
+    assert [name for name, _ in rows] == ["no", "DFLASH", "DDTREE"]
+    plain, chain, tree = (float(tokens_per_step) for _, tokens_per_step in rows)
+    assert plain == 1 and 1.5 < chain < tree
+    nodes = re.findall(r"^([✓ ]) +[\d.]+% .*[├└]─ ", done.stdout, re.MULTILINE)
+    assert len(nodes) == 32 and f"accepted {nodes.count('✓')} of 32" in done.stdout
     assert "The outputs agree." in done.stdout
 
 

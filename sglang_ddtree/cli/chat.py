@@ -40,18 +40,22 @@ def client_for(url: str) -> Any:
     return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=direct)
 
 
-def ask(client: Any, prompt: str, max_tokens: int, with_runners_up: bool = False) -> Answer:
-    started = time.perf_counter()
+def _greedy_choice(client: Any, prompt: str, max_tokens: int, **extras: Any) -> Any:
     reply = client.chat.completions.create(
         model="demo",
         messages=[{"role": "user", "content": prompt}],
         max_tokens=max_tokens,
         temperature=0,
-        extra_body={"return_meta_info": True, "return_token_ids": True},
-        **({"logprobs": True, "top_logprobs": 4} if with_runners_up else {}),
+        extra_body={"return_meta_info": True, "return_token_ids": True, **extras},
     )
+    return reply.choices[0]
+
+
+def ask(client: Any, prompt: str, max_tokens: int, with_runners_up: bool = False) -> Answer:
+    extras = {"logprobs": True, "top_logprobs": 4} if with_runners_up else {}
+    started = time.perf_counter()
+    choice = _greedy_choice(client, prompt, max_tokens, **extras)
     seconds = time.perf_counter() - started
-    choice = reply.choices[0]
     tokens, meta = choice.response_token_ids, choice.meta_info
     runners_up = [
         {token: log_prob for log_prob, token, _ in position}
@@ -59,6 +63,12 @@ def ask(client: Any, prompt: str, max_tokens: int, with_runners_up: bool = False
     ]
     steps = meta.get("spec_verify_ct") or len(tokens) - 1
     return Answer(choice.message.content or "", tokens, steps, seconds, runners_up)
+
+
+def tree_steps(client: Any, prompt: str, max_tokens: int) -> list[dict[str, Any]]:
+    """Each step's tree and accepted path, from a DDTREE server."""
+    choice = _greedy_choice(client, prompt, max_tokens, custom_params={"ddtree_steps": True})
+    return [step for step in choice.meta_info.get("ddtree_steps", []) if step]
 
 
 def tokens_per_step(answers: list[Answer]) -> float:

@@ -6,14 +6,15 @@ import sys
 import textwrap
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
-from sglang_ddtree.cli import chat
+from sglang_ddtree.cli import chat, tree_view
 from sglang_ddtree.cli.chat import Agreement, Answer
 from sglang_ddtree.cli.server import Server
 from sglang_ddtree.errors import CommandError
 
-_PLAIN = "demo-plain"
-_CONFIGS = {_PLAIN: "no speculation", "demo-eagle3": "EAGLE3 tree", "demo-dflash": "DFLASH chain"}
+_PLAIN, _DDTREE = "demo-plain", "demo-ddtree"
+_CONFIGS = {_PLAIN: "no speculation", "demo-dflash": "DFLASH chain", _DDTREE: "DDTREE tree"}
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,23 @@ def _run_config(config: str, prompts: list[str], max_tokens: int) -> _Run:
                 if config == _PLAIN or number == 1:
                     print(textwrap.indent(prompt, "  > "))
                     print(textwrap.indent(answer.text.rstrip(), "    "), flush=True)
-        except openai.APIError as error:
+            if config == _DDTREE:
+                _show_a_step(server, client, prompts[0], max_tokens)
+        except (openai.APIError, OSError) as error:
             raise server.failure(f"failed a request: {error}") from error
         return _Run(_CONFIGS[config], server.attention_paths()["target"]["decode"], warm_up, timed)
+
+
+def _show_a_step(server: Server, client: Any, prompt: str, max_tokens: int) -> None:
+    steps = chat.tree_steps(client, prompt, max_tokens)
+    if not steps:  # prefill gave the only token
+        return
+    step = max(steps, key=tree_view.gain_over_chain)
+    tokens = [*step["tokens"], step["bonus"]]
+    body = {"tokens": [[token] for token in tokens], "skip_special_tokens": False}
+    texts = dict(zip(tokens, server.call("/v1/detokenize", body)["text"], strict=True))
+    print(f"\nOf the first answer's {len(steps)} steps, the one where branching gained most:\n")
+    print(tree_view.draw(step, texts, colour=sys.stdout.isatty()), flush=True)
 
 
 def _summarise(runs: list[_Run]) -> bool:
