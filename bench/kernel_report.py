@@ -58,11 +58,26 @@ def summary(results: Results) -> str:
     return "\n".join(lines)
 
 
+def tree_table(rows: list[dict[str, Any]]) -> str:
+    shape = ("batch", "budget", "vocab")
+    columns = [*shape, *rows[0]["us"]]
+    lines = ["Microseconds a step, for all of Kimi's 61 layers.", ""]
+    lines += [f"| {' | '.join(columns)} |", f"|{'--:|' * len(columns)}"]
+    for row in rows:
+        times = [f"{us:.1f}" for us in row["us"].values()]
+        times[list(row["us"]).index("together")] += "" if row["accurate"] else " WRONG"
+        lines.append(f"| {' | '.join([*(str(row[key]) for key in shape), *times])} |")
+    return "\n".join([*lines, ""])
+
+
 def markdown(results: Results) -> str:
     names = results["contenders"]
     rows = [table_row(row, names) for row in results["rows"]]
     units = "Microseconds a layer. Only ddtree and triton take a tree; the others ran a chain."
-    return "\n".join([units, "", table_header(names), *rows, "", summary(results), ""])
+    parts = [units, "", table_header(names), *rows, "", summary(results), ""] if rows else []
+    if tree_rows := results.get("tree_rows"):  # optional in this format
+        parts.append(tree_table(tree_rows))
+    return "\n".join(parts)
 
 
 def plot(results: Results, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Time the verify kernel beside its peers and the roofline, and check every output."""
+"""Time the verify kernel and the tree kernels beside their peers, and check every output."""
 
 import argparse
 import functools
@@ -10,7 +10,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python bench/kernels.py`
 
-from bench import kernel_report, machine
+from bench import kernel_report, machine, tree_kernels
 from bench.contenders import OURS, PEERS, AbsentError, Contender, plan_ours
 from bench.problem import GRID, Problem, Shape
 from bench.timing import Roofline, microseconds_each
@@ -64,7 +64,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
     parser.add_argument("--peers", nargs="*", choices=peer_names, default=peer_names)
     parser.add_argument(
-        "--shapes", nargs="+", type=_shape, default=GRID, help="such as 1,8,9,32768, for the grid"
+        "--shapes", nargs="*", type=_shape, default=GRID, help="such as 1,8,9,32768, for the grid"
     )
     args = parser.parse_args()
     machine.require_gpu()
@@ -80,19 +80,24 @@ def main() -> int:
         "contenders": names,
         "absent": {},
         "rows": [],
+        "tree_rows": [],
     }
     print(f"{results['gpu']}: {roofline}\n\n{kernel_report.table_header(names)}")
     for shape in args.shapes:
         row = _measure_row(shape, peers, results["absent"])
         results["rows"].append({**row, "floor_us": roofline.floor_us(shape)})
         print(kernel_report.table_row(results["rows"][-1], names), flush=True)
+    for tree_shape in tree_kernels.TREE_GRID:
+        results["tree_rows"].append(tree_kernels.measure(tree_shape, microseconds_each))
 
     (args.out / "kernels.json").write_text(json.dumps(results, indent=1) + "\n")
     (args.out / "kernels.md").write_text(kernel_report.markdown(results))
-    print(f"\n{kernel_report.summary(results)}")
-    kernel_report.plot(results, args.out / "kernels.png")
-    print(f"\nWrote kernels.md, kernels.json and kernels.png to {args.out}")
-    return 0 if all(row["kernels"][OURS.name]["accurate"] for row in results["rows"]) else 1
+    if args.shapes:
+        print(f"\n{kernel_report.summary(results)}")
+        kernel_report.plot(results, args.out / "kernels.png")
+    print(f"\n{kernel_report.tree_table(results['tree_rows'])}\nWrote the results to {args.out}")
+    ours = [row["kernels"][OURS.name] for row in results["rows"]] + results["tree_rows"]
+    return 0 if all(result["accurate"] for result in ours) else 1
 
 
 if __name__ == "__main__":

@@ -23,4 +23,5 @@ def _version(package: str) -> str | None:
 
 def describe() -> dict[str, Any]:
     versions = {package: _version(package) for package in _PACKAGES}
-    return {"gpu": torch.cuda.get_device_name(), "versions": versions}
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    return {"gpu": gpu, "versions": versions}

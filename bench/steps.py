@@ -1,4 +1,4 @@
-"""Time a DFLASH step and the first token on the Kimi-rank stand-in, for each attention backend."""
+"""Time a speculative step and the first token on the Kimi-rank stand-in, for each backend."""
 
 import argparse
 import json
@@ -58,19 +58,21 @@ class _Client:
         return statistics.median(times[1:])
 
 
-def _measure(config: Path, backend: str, flags: list[str]) -> dict[str, float]:
+def _measure(config: Path, backend: str, flags: list[str], steps_only: bool) -> dict[str, float]:
     print(f"starting the stand-in with --attention-backend {backend}", flush=True)
     flags = ["--attention-backend", *shlex.split(backend), *flags]
     with Server(str(config), *flags, env=stand_in.ENVIRONMENT) as server:
         server.wait_until_ready()
         client = _Client(server)
         try:
-            return {
+            times = {
                 "step, 256 context": client.step_ms(256, tokens=128),
                 "step, 32k context": client.step_ms(32_768, tokens=48),
-                "first token, 32k cold": client.first_token_ms(0, 32_768),
-                "first token, 2k over 128k cached": client.first_token_ms(131_072, 2048),
             }
+            if not steps_only:
+                times["first token, 32k cold"] = client.first_token_ms(0, 32_768)
+                times["first token, 2k over 128k cached"] = client.first_token_ms(131_072, 2048)
+            return times
         except OSError as error:
             raise server.failure(f"failed a request: {error}") from error
 
@@ -85,6 +87,7 @@ def main() -> int:
         help="each may carry SGLang flags of its own, in the same quotes",
     )
     parser.add_argument("--layers", type=int, default=8, help="each after the first takes 4.2 GB")
+    parser.add_argument("--steps-only", action="store_true", help="skip the first tokens")
     args, flags = parser.parse_known_args()
     if args.layers < 2:
         parser.error("--layers must be at least 2")
@@ -104,7 +107,7 @@ def main() -> int:
         config = stand_in.write(Path(folder), args.layers)
         for backend in args.backends:
             try:
-                times[backend] = _measure(config, backend, flags)
+                times[backend] = _measure(config, backend, flags, args.steps_only)
             except CommandError as error:
                 sys.exit(str(error))
             (args.out / "steps.json").write_text(json.dumps(results, indent=1) + "\n")

@@ -4,9 +4,11 @@ import json
 import time
 from dataclasses import dataclass
 from enum import Enum
+from pathlib import Path
 from typing import Any
 
 from sglang_ddtree import paths
+from sglang_ddtree.errors import CommandError
 
 # A bf16 logit between 8 and 32 moves in steps of 1/16 or 1/8, so the order of a sum can swap two
 # tokens whose log-probabilities are this close.
@@ -29,8 +31,28 @@ class Agreement(Enum):
 
 
 def held_out_prompts() -> list[str]:
-    lines = (paths.MODELS / "prompts.jsonl").read_text(encoding="utf-8").splitlines()
-    return [json.loads(line)["prompt"] for line in lines]
+    return read_prompts(paths.MODELS / "prompts.jsonl")
+
+
+def read_prompts(path: Path) -> list[str]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")  # a prompt may hold U+2028
+    except (OSError, UnicodeError) as error:
+        raise CommandError(f"cannot read {path} as UTF-8 text: {error}") from error
+    prompts = []
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            prompt = json.loads(line)["prompt"]
+        except (ValueError, TypeError, KeyError):
+            prompt = None
+        if not isinstance(prompt, str):
+            raise CommandError(f'line {number} of {path} is not {{"prompt": "..."}}')
+        prompts.append(prompt)
+    if not prompts:
+        raise CommandError(f"{path} holds no prompt")
+    return prompts
 
 
 def client_for(url: str) -> Any:
@@ -51,8 +73,11 @@ def _greedy_choice(client: Any, prompt: str, max_tokens: int, **extras: Any) -> 
     return reply.choices[0]
 
 
-def ask(client: Any, prompt: str, max_tokens: int, with_runners_up: bool = False) -> Answer:
-    extras = {"logprobs": True, "top_logprobs": 4} if with_runners_up else {}
+def ask(
+    client: Any, prompt: str, max_tokens: int, with_runners_up: bool = False, **extras: Any
+) -> Answer:
+    if with_runners_up:
+        extras.update(logprobs=True, top_logprobs=4)
     started = time.perf_counter()
     choice = _greedy_choice(client, prompt, max_tokens, **extras)
     seconds = time.perf_counter() - started
