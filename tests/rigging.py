@@ -6,12 +6,16 @@ Without it, a test could only hope that the drafter puts a stop or a page edge i
 import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
 from tests.cases import tree_mask
 
 UNUSED_TOKEN = 5  # the drafter's mask, which the target never picks
+# Settings that put a CPU server on a GPU's code paths.
+SIMULATED_GRAPHS = {"RIGGING_GRAPHS": str(not torch.cuda.is_available())}
+INTERPRETED_TRITON = {"RIGGING_TRITON": str(not torch.cuda.is_available())}
 
 
 def environment(folder):
@@ -46,14 +50,32 @@ def two_chains(answer, depth, steps=None):
 
 def register():
     from sglang_ddtree.compat import hooks
+    from tests.simulation import graphs
 
     def rig_worker(original):
         original()
         worker = "sglang_ddtree.speculation.worker.DDTreeWorker"
         hooks.wrap(f"{worker}.draft_trees", _dictate_trees)
         hooks.wrap(f"{worker}._pick", _bias_picks)
+        if os.environ.get("RIGGING_GRAPHS") == "True":
+            graphs.install()
+        if os.environ.get("RIGGING_TRITON") == "True":
+            _use_triton_as_on_a_gpu()
 
     hooks.wrap("sglang_ddtree.speculation.scheduling.install_hooks", rig_worker)
+
+
+def _use_triton_as_on_a_gpu():
+    from sglang.srt.layers.attention import verify_mask
+
+    from sglang_ddtree.compat import hooks
+
+    def choose_backend(original, runner):
+        on_gpu = SimpleNamespace(**{**vars(runner), "device": "cuda"})
+        return original(runner if runner.is_draft_worker else on_gpu)  # a drafter takes minutes
+
+    hooks.wrap("sglang_ddtree.attention.factory._backend_class", choose_backend)
+    verify_mask.default_tree_mask_mode = lambda: verify_mask.TreeMaskMode.FULL_MASK
 
 
 def _asking_for(name, batch):

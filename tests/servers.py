@@ -116,7 +116,12 @@ SETUPS = {
         env={"SGLANG_CHUNKED_PREFIX_CACHE_THRESHOLD": "64", "SGLANG_MAX_KV_CHUNK_CAPACITY": "256"},
         needs="gpu",
     ),
-    "ddtree": Setup("demo-ddtree", f"--page-size 16 --random-seed 0 {_PARSERS}", 3.0),
+    "ddtree": Setup(
+        "demo-ddtree",
+        f"--page-size 16 --random-seed 0 {_PARSERS}",
+        3.0,
+        env=rigging.SIMULATED_GRAPHS,
+    ),
     # The tree is narrower than the drafter's block.
     "ddtree-tensor-parallel": Setup(
         "demo-ddtree",
@@ -131,12 +136,14 @@ SETUPS = {
         "--speculative-draft-window-size 64",
         write_model=models.write_qwen3,
         write_drafter=models.write_qwen3_drafter,
+        env=rigging.SIMULATED_GRAPHS,
     ),
     "ddtree-images": Setup(
         "demo-ddtree",
         "--mm-attention-backend sdpa --speculative-ddtree-budget 256 --max-running-requests 2",
         write_model=models.write_qwen3_vl,
         write_drafter=models.write_qwen3_drafter,
+        env={**rigging.SIMULATED_GRAPHS, **rigging.INTERPRETED_TRITON},
         general=False,
     ),
     "ddtree-eager": Setup("demo-ddtree", "--disable-cuda-graph --page-size 64", 3.0, needs="gpu"),

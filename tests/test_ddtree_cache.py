@@ -147,8 +147,8 @@ def test_an_abort_in_mid_stream_spares_the_other_request(served):
 @on("ddtree-small-pool")
 def test_retracted_requests_keep_their_penalties_and_grammars(served, reference):
     settings = [
-        {},
-        {"frequency_penalty": 0.8, "repetition_penalty": 1.2},
+        {"frequency_penalty": 0.8},
+        {"repetition_penalty": 1.2},
         {"min_new_tokens": 30, "logit_bias": {"4": 100}, "ignore_eos": False},
         {"regex": r"[a-z_]{4,9}(\.[a-z_]{4,9}){9}"},
     ]

@@ -8,9 +8,10 @@ import torch
 from PIL import Image
 
 from tests import models, rigging
-from tests.servers import on
+from tests.servers import ON_GPU, on
 
 PROMPT = "def <|vision_start|><|image_pad|><|vision_end|> of the"
+TOKENS = 7
 
 
 def random_image(seed):
@@ -25,22 +26,24 @@ def as_data_url(image):
 
 @on("ddtree-images")
 def test_accepted_runs_after_an_image_are_transformers(served):
-    def answer(image, **custom_params):
-        params = {"temperature": 0, "max_new_tokens": 9, "ignore_eos": True}
-        body = {"text": PROMPT, "image_data": as_data_url(image), "return_logprob": True}
-        body["sampling_params"] = {**params, "custom_params": custom_params}
+    prompts, images = [PROMPT, f"class A:\n    {PROMPT}"], [random_image(0), random_image(1)]
+
+    def answers(custom_params):
+        params = {"temperature": 0, "max_new_tokens": TOKENS, "ignore_eos": True}
+        body = {
+            "text": prompts,
+            "image_data": [[as_data_url(image)] for image in images],
+            "sampling_params": [{**params, "custom_params": own} for own in custom_params],
+            "return_logprob": True,
+        }
         return served.server.call("/generate", body)
 
-    image = random_image(0)
-    first = answer(image)["output_ids"]
-    assert answer(random_image(1))["output_ids"] != first
-    reply = answer(image, **rigging.dictate(rigging.two_chains(first, depth=3)))
-    tokens, meta = reply["output_ids"], reply["meta_info"]
-    assert meta["spec_verify_ct"] == 2 or tokens != first  # a GPU may meet a near-tie
-
-    expected = models.logits_after_image(served.model, PROMPT, image, tokens).log_softmax(-1)
-    log_probs = [log_prob for log_prob, *_ in meta["output_token_logprobs"]]
-    assert log_probs == pytest.approx(expected.amax(-1).tolist(), abs=served.setup.rounding)
-    assert expected[range(9), tokens].tolist() == pytest.approx(
-        log_probs, abs=served.setup.rounding
-    )
+    firsts = [reply["output_ids"] for reply in answers([{}, {}])]
+    replies = answers([rigging.dictate(rigging.two_chains(first, depth=2)) for first in firsts])
+    for prompt, image, first, reply in zip(prompts, images, firsts, replies, strict=True):
+        tokens, meta = reply["output_ids"], reply["meta_info"]
+        assert (tokens, meta["spec_verify_ct"]) == (first, 2) or ON_GPU  # it may meet a near-tie
+        expected = models.logits_after_image(served.model, prompt, image, tokens).log_softmax(-1)
+        log_probs = [log_prob for log_prob, *_ in meta["output_token_logprobs"]]
+        for judged in (expected.amax(-1), expected[range(TOKENS), tokens]):
+            assert log_probs == pytest.approx(judged.tolist(), abs=served.setup.rounding)

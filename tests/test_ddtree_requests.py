@@ -46,10 +46,9 @@ def cases(reference):
         "frequency": {"frequency_penalty": 0.7},
         "presence": {"presence_penalty": 1.5},
         "repetition": {"repetition_penalty": 1.4},
-        "all penalties": {
+        "penalties and bias": {
             "frequency_penalty": -0.2,
             "presence_penalty": 1.0,
-            "repetition_penalty": 1.2,
             "logit_bias": {tokens[0]: 1.5},
         },
         "bias": {"logit_bias": {tokens[1]: -100, tokens[early]: 3}},

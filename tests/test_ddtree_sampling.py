@@ -104,6 +104,14 @@ def test_sampled_output_passes_a_chi_square_test(served):
 
 
 @on("ddtree")
+def test_penalties_subtract_before_they_scale(served):
+    """As under SGLang's overlap. Without it, their order changes from one start to the next."""
+    setting = {"temperature": 0.8, "frequency_penalty": 0.5, "repetition_penalty": 1.3}
+    (quantiles,) = sample(served, [setting], each=2)  # which also checks every logprob
+    assert p_value(quantiles) > 1e-5
+
+
+@on("ddtree")
 def test_it_fails_when_acceptance_is_biased(served):
     (quantiles,) = sample(served, SETTINGS[:1], each=24, acceptance_bias=0.5)
     print(f"{served.name}: biased, p = {p_value(quantiles):.1e}")

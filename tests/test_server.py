@@ -16,6 +16,7 @@ from tests.servers import CONTEXT, ON_GPU, SETUPS, assert_greedy, on
 # Without a GPU, SGLang builds trees in Triton's interpreter, which is slow.
 PROMPTS = chat.held_out_prompts()[: None if ON_GPU else 5]
 NEW_TOKENS = 96 if ON_GPU else 48
+_SAMPLED = {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.2, "ignore_eos": True}
 
 pytestmark = on(*(name for name, setup in SETUPS.items() if setup.general))
 
@@ -92,20 +93,30 @@ def test_the_server_says_which_path_runs(served):
 
 
 @pytest.mark.gpu
-def test_a_profile_shows_our_kernel_in_graphs_with_no_sync(served, tmp_path):
+@pytest.mark.parametrize("sampling", [{}, _SAMPLED], ids=["greedy", "sampled"])
+def test_a_profile_shows_our_kernels_in_graphs_with_no_sync(served, sampling, tmp_path):
+    is_ddtree = served.setup.config == "demo-ddtree"
+    if sampling and not is_ddtree:
+        pytest.skip("this server samples with SGLang's code alone")
+    chat.ask(served.client, PROMPTS[0], 8, **sampling)  # compiles the sampler
     served.server.call("/start_profile", {"output_dir": str(tmp_path), "with_stack": False})
-    steps = chat.ask(served.client, PROMPTS[0], NEW_TOKENS).steps
+    steps = chat.ask(served.client, PROMPTS[0], NEW_TOKENS, **sampling).steps
     served.server.call("/stop_profile", {})
     time.sleep(0.5)
     (trace,) = tmp_path.glob("*.json.gz")
     events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
     names = Counter(event.get("name", "") for event in events)
-    launches = sum(count for name, count in names.items() if "ddtree_verify_attention" in name)
+
+    def launches(kernel):
+        return sum(count for name, count in names.items() if f"ddtree_{kernel}" in name)
+
     graphs, syncs = names["cudaGraphLaunch"], names["cudaStreamSynchronize"]
-    print(f"{served.name}: {steps} steps, {launches} kernels, {graphs} graphs, {syncs} syncs")
+    print(f"{served.name}: {steps} steps, {launches('')} kernels, {graphs} graphs, {syncs} syncs")
+    for kernel in ("select", "expand", "accept", "move_accepted") if is_ddtree else ():
+        assert launches(kernel) >= steps, kernel
     if served.name.endswith("not-mla"):
-        assert launches == 0
+        assert launches("verify_attention") == 0
         return
-    assert launches >= 4 * steps  # the target's layers
+    assert launches("verify_attention") >= 4 * steps  # the target's layers
     assert graphs >= steps or not served.setup.uses_graphs
     assert syncs < steps or served.setup.waits_each_step  # prefill may wait; a step may not

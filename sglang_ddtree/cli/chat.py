@@ -1,4 +1,4 @@
-"""Greedy answers through the OpenAI-compatible API, and how two of them compare."""
+"""Answers through the OpenAI-compatible API, and how two of them compare."""
 
 import json
 import time
@@ -62,12 +62,12 @@ def client_for(url: str) -> Any:
     return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=direct)
 
 
-def _greedy_choice(client: Any, prompt: str, max_tokens: int, **extras: Any) -> Any:
+def _choice(client: Any, prompt: str, max_tokens: int, **extras: Any) -> Any:
     reply = client.chat.completions.create(
         model="demo",
         messages=[{"role": "user", "content": prompt}],
         max_tokens=max_tokens,
-        temperature=0,
+        temperature=0,  # unless `extras` has one
         extra_body={"return_meta_info": True, "return_token_ids": True, **extras},
     )
     return reply.choices[0]
@@ -79,7 +79,7 @@ def ask(
     if with_runners_up:
         extras.update(logprobs=True, top_logprobs=4)
     started = time.perf_counter()
-    choice = _greedy_choice(client, prompt, max_tokens, **extras)
+    choice = _choice(client, prompt, max_tokens, **extras)
     seconds = time.perf_counter() - started
     tokens, meta = choice.response_token_ids, choice.meta_info
     runners_up = [
@@ -92,7 +92,7 @@ def ask(
 
 def tree_steps(client: Any, prompt: str, max_tokens: int) -> list[dict[str, Any]]:
     """Each step's tree and accepted path, from a DDTREE server."""
-    choice = _greedy_choice(client, prompt, max_tokens, custom_params={"ddtree_steps": True})
+    choice = _choice(client, prompt, max_tokens, custom_params={"ddtree_steps": True})
     return [step for step in choice.meta_info.get("ddtree_steps", []) if step]
 
 

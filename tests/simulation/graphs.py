@@ -1,0 +1,116 @@
+"""Runs SGLang's own CUDA-graph runner in a CPU server, over simulated graphs.
+
+As on a GPU, a replay repeats the captured operations on the captured memory and runs none of the
+Python around them, and reading a value during capture is an error. Streams are not simulated.
+"""
+
+import contextlib
+from types import SimpleNamespace
+
+import torch
+from msgspec.structs import replace
+from torch.utils import _python_dispatch, _pytree
+
+from sglang_ddtree.compat import hooks
+
+_EXECUTOR = "sglang.srt.model_executor"
+_RUNNER = f"{_EXECUTOR}.runner.decode_cuda_graph_runner"
+# A GPU runs each of these as a kernel, whatever their CPU versions read on the way.
+_KERNELS = [
+    "sglang_ddtree.ops.reference.verify_attention",
+    "sglang_ddtree.ops.tree_reference.expand",
+    "sglang_ddtree.compat.cpu.backend.CpuAttnBackend._attend_grouped",
+    "triton.runtime.interpreter.GridExecutor.__call__",
+]
+
+
+def _pin(values):
+    """Later changes of shape must not reach what was captured."""
+    return _pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, values)
+
+
+class Graph(_python_dispatch.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self._launches = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if torch.Tag.data_dependent_output in operation.tags:
+            raise RuntimeError(f"{operation} would wait for the GPU during capture")
+        if operation.is_view or torch.Tag.inplace_view in operation.tags:
+            result = operation(*args, **kwargs or {})
+            if not isinstance(result, torch.Tensor) or _shares_memory(result, args[0]):
+                return result
+        return self.launch(operation, args, kwargs or {})
+
+    def launch(self, operation, args, kwargs):
+        result = operation(*args, **kwargs)
+        self._launches.append((operation, *_pin((args, kwargs, _pytree.tree_leaves(result)))))
+        return result
+
+    @torch.inference_mode()
+    def replay(self):
+        for operation, args, kwargs, captured in self._launches:
+            results = _pytree.tree_leaves(operation(*args, **kwargs))
+            for memory, result in zip(captured, results, strict=True):
+                if isinstance(memory, torch.Tensor) and not _shares_memory(memory, result):
+                    memory.copy_(result)
+
+
+def _shares_memory(a, b):
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+
+
+def _as_one_kernel(original, *args, **kwargs):
+    graph = _python_dispatch._get_current_dispatch_mode()
+    if not isinstance(graph, Graph):
+        return original(*args, **kwargs)
+    with _python_dispatch._disable_current_modes():
+        return graph.launch(original, args, kwargs)
+
+
+class _Backend:
+    """What SGLang's `BaseCudaGraphBackend` describes."""
+
+    capture_session = replay_session = staticmethod(contextlib.nullcontext)
+
+    def __init__(self):
+        self._graphs = {}
+
+    def capture_one(self, shape, forward, **unused):
+        forward()
+        with Graph() as graph:
+            self._graphs[shape] = graph, forward()
+
+    def can_run(self, batch, shape):
+        return shape in self._graphs
+
+    def replay(self, shape, batch):
+        graph, output = self._graphs[shape]
+        graph.replay()
+        return output
+
+
+def _add_decode_graphs(original, *, model_runner, **options):
+    from sglang.srt.model_executor.runner import decode_cuda_graph_runner as module
+
+    module.resolve_decode_backend = lambda runner: _Backend()
+    module.get_or_create_global_graph_capture_stream = lambda: None
+    module.graph_capture = lambda stream: contextlib.nullcontext(SimpleNamespace(stream=stream))
+    graphs = original(model_runner=model_runner, **options)
+    runner = module.DecodeCudaGraphRunner(model_runner)
+    return replace(graphs, decode=replace(graphs.decode, runner=runner))
+
+
+def install():
+    torch.cpu.is_current_stream_capturing = lambda: False  # so no event is captured
+    for kernel in _KERNELS:
+        hooks.wrap(kernel, _as_one_kernel)
+    hooks.wrap(
+        f"{_EXECUTOR}.model_runner_components.cuda_graph_setup.capture_cuda_graphs",
+        _add_decode_graphs,
+    )
+    hooks.wrap(
+        f"{_EXECUTOR}.forward_batch_info.ForwardMode.is_cpu_graph",
+        lambda original, mode: mode.is_cuda_graph(),
+    )
