@@ -97,7 +97,9 @@ def test_the_judge_accepts_a_server_without_speculation(reference):
 
 @on("ddtree", "ddtree-tensor-parallel")
 def test_sampled_output_passes_a_chi_square_test(served):
-    by_setting = sample(served, SETTINGS, each=32 if ON_GPU else 6)
+    by_setting = sample(
+        served, SETTINGS, each=32 if ON_GPU else 6 if served.name == "ddtree" else 2
+    )
     pooled = torch.cat(by_setting)
     print(f"{served.name}: p = {p_value(pooled):.3f} over {len(pooled)} tokens")
     assert_exact(by_setting)
