@@ -80,7 +80,8 @@ def _use_triton_as_on_a_gpu():
 
 def _asking_for(name, batch):
     for row, request in enumerate(batch.reqs):
-        if value := (request.sampling_params.custom_params or {}).get(name):
+        params = request.sampling_params.custom_params
+        if isinstance(params, dict) and (value := params.get(name)):
             yield row, request, value
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from sglang_ddtree.cli import chat
 from tests import models
-from tests.servers import CONTEXT, ON_GPU, SETUPS, assert_greedy, on
+from tests.servers import CONTEXT, ON_GPU, SETUPS, assert_greedy, generate, on
 
 # Without a GPU, SGLang builds trees in Triton's interpreter, which is slow.
 PROMPTS = chat.held_out_prompts()[: None if ON_GPU else 5]
@@ -80,6 +80,10 @@ def test_chunked_prefill_and_cache_hits_up_to_the_context_limit(served):
 def test_a_bad_request_leaves_the_server_up(served):
     with pytest.raises(openai.BadRequestError, match="context length"):
         chat.ask(served.client, "word " * 2 * CONTEXT, 8)
+    odd = {"min_new_tokens": 1, "stop_token_ids": [-3, 5000], "custom_params": ["not a dict"]}
+    prompt = models.chat_tokens(PROMPTS[1])
+    (reply,) = generate(served, [(prompt, {**odd, "temperature": 0, "max_new_tokens": 8})])
+    assert_greedy(served, prompt, reply.tokens)
     assert_greedy(served, PROMPTS[1], chat.ask(served.client, PROMPTS[1], 8).tokens)
 
 

@@ -16,7 +16,7 @@ from sglang_ddtree.attention.backend import DDTreeAttnBackend
 from sglang_ddtree.attention.draft_steps import DraftStepsBackend
 from sglang_ddtree.attention.gqa_drafter import GqaDrafterBackend
 from sglang_ddtree.attention.triton_tree import TritonTreeBackend
-from sglang_ddtree.compat import hooks
+from sglang_ddtree.compat import hooks, requests
 from sglang_ddtree.compat.cpu import hooks as cpu_hooks
 from sglang_ddtree.compat.cpu.backend import CpuAttnBackend
 from sglang_ddtree.plugin import BACKEND
@@ -54,6 +54,7 @@ def _install_hooks(runner: Any) -> None:
         "sglang.srt.speculative.draft_utils.DraftBackendFactory._create_backend", _add_draft_backend
     )
     hooks.wrap("sglang.srt.managers.scheduler.Scheduler.get_internal_state", _add_paths)
+    requests.install_hooks()
     if runner.device == "cpu":
         cpu_hooks.install()
 

@@ -36,7 +36,8 @@ def report_steps(
     """Waits for the GPU if a request asks. SGLang wants one entry for each output token, so a step
     stands at the first token that it gave."""
     for row, request in enumerate(requests):
-        if not (request.sampling_params.custom_params or {}).get(STEPS_KEY):
+        asked = request.sampling_params.custom_params  # /generate lets any JSON through
+        if not (isinstance(asked, dict) and asked.get(STEPS_KEY)):
             continue
         length = int(accepted.lengths[row])
         step = {

@@ -1,0 +1,22 @@
+"""Keeps SGLang's scheduler from crashing on an odd request."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang_ddtree.compat import hooks
+
+
+def install_hooks() -> None:
+    # SGLang calls this for every new request, just before it queues it.
+    hooks.wrap(
+        "sglang.srt.managers.scheduler.Scheduler.init_req_max_new_tokens", _drop_unknown_stops
+    )
+
+
+def _drop_unknown_stops(original: Callable[..., None], scheduler: Any, request: Any) -> None:
+    """If any request of a batch has `min_tokens`, SGLang indexes the vocabulary with the stop
+    tokens of all. One that is not in it can never occur, so dropping it changes no answer."""
+    params, vocab = request.sampling_params, range(scheduler.model_config.vocab_size)
+    if params.stop_token_ids:
+        params.stop_token_ids = {token for token in params.stop_token_ids if token in vocab} or None
+    original(scheduler, request)
