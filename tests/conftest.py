@@ -52,7 +52,10 @@ def resolve(monkeypatch):
 
 @pytest.fixture(scope="session")
 def start(request, tmp_path_factory):
-    """GPU machines have the cores to start all selected servers together."""
+    """Starting takes most of the time, so the next server loads beside this one. GPU machines have
+    the cores to start all selected servers together."""
+    selected = dict.fromkeys(filter(None, map(_setup_of, request.session.items)))
+    queue = [name for name in selected if SETUPS[name].needs != ("cpu" if ON_GPU else "gpu")]
     with contextlib.ExitStack() as stack:
         started = {}
 
@@ -64,6 +67,10 @@ def start(request, tmp_path_factory):
 
         def wait_for(name):
             server, model = start_one(name)
+            later = queue[queue.index(name) + 1 :] if name in queue else queue
+            if "--tp-size" not in SETUPS[name].flags:  # two ranks need both cores
+                for other in later if ON_GPU else later[:1]:
+                    start_one(other)
             server.wait_until_ready()
             client = chat.client_for(server.url).with_options(timeout=300)
             return SimpleNamespace(
@@ -71,9 +78,6 @@ def start(request, tmp_path_factory):
             )
 
         start_one("reference")
-        for name in map(_setup_of, request.session.items if ON_GPU else []):
-            if name and SETUPS[name].needs != "cpu":
-                start_one(name)
         yield wait_for
 
 

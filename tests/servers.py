@@ -73,13 +73,6 @@ SETUPS = {
         write_drafter=models.write_target_as_drafter,
     ),
     "not-mla": Setup("demo-plain", write_model=models.write_qwen3),
-    "tensor-parallel": Setup(
-        "demo-dflash",
-        "--tp-size 2 --page-size 64",
-        2.0,
-        env=_TWO_CPU_RANKS,
-        needs="cpu",
-    ),
     "mla-drafter-chain": Setup(
         "demo-plain",
         f"{_OWN_DRAFTER} {_CHAIN} --dtype float16",

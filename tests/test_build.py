@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -18,6 +19,7 @@ def _has_nvcc():
 
 needs_nvcc = pytest.mark.skipif(not _has_nvcc(), reason="needs nvcc")
 
+ARCHS = [120, 80, 89, 90, 100]
 SPILLING_REPORT = """\
 ptxas info    : Compiling entry function '_ZN6ddtree6verify11ddtree_planENS0_10PlanParamsE'
 ptxas info    : Function properties for _ZN6ddtree6verify11ddtree_planENS0_10PlanParamsE
@@ -26,10 +28,16 @@ ptxas info    : Used 255 registers, used 1 barriers, 8 bytes cumulative stack si
 """
 
 
+@pytest.fixture(scope="module")
+def compiled_together():
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(compiler.build, ARCHS))
+
+
 @needs_nvcc
-@pytest.mark.parametrize("arch", ["sm_120", "sm_80", "sm_89", "sm_90", "sm_100"])
-def test_every_variant_fits(arch, capsys):
-    assert main(["build", "--arch", arch]) == 0
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_variant_fits(compiled_together, arch, capsys):
+    assert main(["build", "--arch", f"sm_{arch}"]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if "attention" in line]
     assert len(rows) == 4
     for *_, shared, spilled in rows:

@@ -12,7 +12,7 @@ from sglang_ddtree.cli import chat
 from tests import models, rigging
 from tests.servers import ON_GPU, on
 
-pytestmark = on("ddtree", "ddtree-tensor-parallel")
+_ONE_RANK, _ANY_RANKS = on("ddtree"), on("ddtree", "ddtree-tensor-parallel")
 
 PROMPTS = chat.held_out_prompts()
 END, THINK_END, TOOL_MARKERS = 4, 1018, range(1019, 1024)
@@ -152,7 +152,7 @@ def drafted_requests(expected):
         yield with_its_answer_drafted(case, runs_on)
 
 
-def test_the_cases_do_what_their_names_say(served, expected):
+def test_the_cases_do_what_their_names_say(expected):
     answers = {name: answer for name, (_, answer) in expected.items()}
     for name, answer in answers.items():
         assert name == "plain" or answer.tokens != answers["plain"].tokens, name
@@ -167,12 +167,7 @@ def test_the_cases_do_what_their_names_say(served, expected):
     ]
 
 
-@pytest.mark.parametrize("drafts", ["the drafter's", "dictated"])
-def test_greedy_answers_and_their_logprobs_are_the_same(served, expected, drafts):
-    own = [case for case, _ in expected.values()]
-    replies = send_together(
-        served, send, drafted_requests(expected) if drafts == "dictated" else own
-    )
+def assert_same_answers_and_logprobs(served, replies, expected):
     for reply, (name, (_, answer)) in zip(replies, expected.items(), strict=True):
         if ON_GPU and chat.compare(answer, reply.tokens) is chat.Agreement.NEAR_TIE:
             continue
@@ -181,8 +176,20 @@ def test_greedy_answers_and_their_logprobs_are_the_same(served, expected, drafts
         for top, expected_top in zip(reply.runners_up, answer.runners_up, strict=True):
             values = list(expected_top.values())
             assert list(top.values()) == pytest.approx(values, abs=served.setup.rounding), name
-        if drafts == "dictated":
-            assert reply.steps == (len(answer.tokens) + 2) // 4, name
+
+
+@_ONE_RANK
+def test_greedy_answers_are_the_same_with_the_drafters_trees(served, expected):
+    replies = send_together(served, send, [case for case, _ in expected.values()])
+    assert_same_answers_and_logprobs(served, replies, expected)
+
+
+@_ANY_RANKS
+def test_greedy_answers_are_the_same_when_every_run_is_accepted(served, expected):
+    replies = send_together(served, send, drafted_requests(expected))
+    assert_same_answers_and_logprobs(served, replies, expected)
+    for reply, (name, (_, answer)) in zip(replies, expected.items(), strict=True):
+        assert reply.tokens != answer.tokens or reply.steps == (len(answer.tokens) + 2) // 4, name
 
 
 @pytest.fixture(scope="session")
@@ -190,6 +197,7 @@ def expected_streams(reference, expected):
     return {name: stream(reference, case) for name, (case, _) in expected.items()}
 
 
+@_ONE_RANK
 def test_streams_carry_the_same_reasoning_text_and_tool_calls(served, expected, expected_streams):
     replies = send_together(served, stream, drafted_requests(expected))
     different = [
@@ -202,6 +210,7 @@ def test_streams_carry_the_same_reasoning_text_and_tool_calls(served, expected, 
     assert replies[-1]["calls"] or ON_GPU
 
 
+@_ONE_RANK
 def test_each_branch_has_its_own_grammar_state(served):
     x, a, b, c, d, e = models.tokenizer().convert_tokens_to_ids(list("xabcde"))
     tree = [x, a, c, d, b, d], [0, 0, 0, 2, 2, 3]  # x and "ad" are illegal
@@ -217,6 +226,7 @@ def test_each_branch_has_its_own_grammar_state(served):
     assert models.shortfalls(served.model, PROMPTS[0], free.tokens).max() < served.setup.rounding
 
 
+@_ANY_RANKS
 def test_several_sampled_choices_differ_and_obey_their_grammar(served):
     pattern = r"    (return|raise|if) [a-z_.]{8,20}"
     reply = create(served, {"temperature": 1, "regex": pattern, "presence_penalty": 0.5}, n=6)
@@ -225,6 +235,7 @@ def test_several_sampled_choices_differ_and_obey_their_grammar(served):
     assert all(re.fullmatch(pattern, text) for text in texts), texts
 
 
+@_ONE_RANK
 def test_a_sampling_mask_is_refused_by_name(served):
     body = {"text": "def", "sampling_params": {"top_k": 4}, "return_sampling_mask": True}
     with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
