@@ -1,6 +1,7 @@
 import contextlib
 import os
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,11 @@ import pytest
 from sglang_ddtree.cli import chat
 from tests.models import TARGET
 from tests.servers import ON_GPU, SETUPS
+
+
+def pytest_configure():
+    search_path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
 
 
 def _setup_of(item):
@@ -93,5 +99,6 @@ def served(request, start):
     running = start(request.param)
     yield running
     log = running.server.log()
-    running.server.stop()
+    if running.name != "reference":
+        running.server.stop()
     assert "Scheduler hit an exception" not in log, log[-6000:]

@@ -57,8 +57,8 @@ class Setup:
 
 
 SETUPS = {
-    "reference": Setup("demo-plain", f"--disable-overlap-schedule {_PARSERS}", general=False),
-    "plain": Setup("demo-plain"),
+    "reference": Setup("demo-plain", f"--disable-overlap-schedule {_PARSERS}"),
+    "plain": Setup("demo-plain", needs="gpu"),
     "eagle3-chain": Setup("demo-eagle3", _CHAIN, 1.8),
     "eagle3-tree": Setup("demo-eagle3", "", 2.2),
     "eagle3-paged-tree": Setup("demo-eagle3", "--page-size 16", 2.2, needs="gpu"),
@@ -122,15 +122,19 @@ SETUPS = {
         2.0,
         env=_TWO_CPU_RANKS,
         needs="cpu",
+        general=False,
     ),
-    "ddtree-small-pool": Setup("demo-ddtree", "--max-total-tokens 128", general=False),
+    "ddtree-small-pool": Setup(
+        "demo-ddtree", "--max-total-tokens 128 --speculative-draft-window-size 32", general=False
+    ),
     "ddtree-not-mla": Setup(
         "demo-ddtree",
         "--speculative-draft-window-size 64",
         write_model=models.write_qwen3,
         write_drafter=models.write_qwen3_drafter,
-        env=rigging.SIMULATED_GRAPHS,
+        needs="gpu",
     ),
+    # It has no MLA either, and on a CPU it verifies on Triton's kernel in the interpreter.
     "ddtree-images": Setup(
         "demo-ddtree",
         "--mm-attention-backend sdpa --speculative-ddtree-budget 256 --max-running-requests 2",

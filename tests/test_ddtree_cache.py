@@ -112,6 +112,7 @@ def test_two_requests_that_each_need_the_whole_pool(served):
     for prompt, reply in zip(prompts, replies, strict=True):
         assert len(reply.tokens) == 48
         assert_right(served, prompt, reply)
+    assert sum(reply.meta["spec_verify_ct"] for reply in replies) < 64  # past the draft window too
     assert_no_slot_is_lost(served)
 
 
