@@ -1,6 +1,7 @@
 """Serve the bundled model with and without speculation, and compare."""
 
 import argparse
+import io
 import signal
 import sys
 import textwrap
@@ -42,6 +43,8 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError(f"--prompts is {args.prompts}, but only {len(prompts)} are bundled")
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)  # stop the server, as Ctrl-C does
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every encoding has the tree's lines
     runs = [_run_config(config, prompts[: args.prompts], args.max_tokens) for config in _CONFIGS]
     return 0 if _summarise(runs) else 1
 
