@@ -5,7 +5,6 @@ the backend was asked for.
 """
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.arg_groups.overrides import (
@@ -13,12 +12,11 @@ from sglang.srt.arg_groups.overrides import (
     model_config_of,
     resolving_view,
 )
-from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
 from sglang_ddtree.attention import support
 from sglang_ddtree.compat import release
 from sglang_ddtree.compat.cpu import environment
-from sglang_ddtree.compat.resolution import Step, declare, declared, uses_ddtree
+from sglang_ddtree.compat.resolution import Step, declare, declared, hook_steps, uses_ddtree
 from sglang_ddtree.plugin import BACKEND
 
 logger = logging.getLogger(__name__)
@@ -28,22 +26,11 @@ _DRAFT_FIELD = "speculative_draft_attention_backend"
 
 
 def register_hooks() -> None:
-    for step, hook in (
-        ("handle_deprecated_dp_attention", _check_flags),  # the first step
-        ("handle_cuda_graph_config", _check_machine_and_model),  # the first to read the model
-        ("handle_speculative_decoding", _resolve_speculation),
-    ):
-        register_resolution_hook(step)(_when_selected(hook))
+    hook_steps(_names_us, _check_flags, _check_machine_and_model, _resolve_speculation)
 
 
-def _when_selected(hook: Callable[[Any, Step], None]) -> Callable[[Any, Step], None]:
-    def guarded(server_args: Any, sglang_step: Step) -> None:
-        if _fields_naming_us(server_args, *_TARGET_FIELDS, _DRAFT_FIELD):
-            hook(server_args, sglang_step)
-        else:
-            sglang_step(server_args)
-
-    return guarded
+def _names_us(server_args: Any) -> bool:
+    return bool(_fields_naming_us(server_args, *_TARGET_FIELDS, _DRAFT_FIELD))
 
 
 def _fields_naming_us(server_args: Any, *fields: str) -> list[str]:

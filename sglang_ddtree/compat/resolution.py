@@ -5,10 +5,25 @@ from contextlib import contextmanager
 from typing import Any
 
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
 from sglang_ddtree.plugin import ALGORITHM
 
 Step = Callable[[Any], None]
+Hook = Callable[[Any, Step], None]  # runs in the place of one of SGLang's steps, and calls it
+
+
+def hook_steps(
+    applies: Callable[[Any], bool], first: Hook, first_with_model: Hook, speculation: Hook
+) -> None:
+    """Arguments for which `applies` is false are resolved by SGLang alone."""
+
+    def guarded(hook: Hook) -> Hook:
+        return lambda args, step: hook(args, step) if applies(args) else step(args)
+
+    register_resolution_hook("handle_deprecated_dp_attention")(guarded(first))
+    register_resolution_hook("handle_cuda_graph_config")(guarded(first_with_model))
+    register_resolution_hook("handle_speculative_decoding")(guarded(speculation))
 
 
 def declare(server_args: Any, **fields: object) -> None:

@@ -9,10 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.arg_groups.overrides import attention_backends_of, model_config_of, resolving_view
-from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
 from sglang_ddtree.compat import hooks
-from sglang_ddtree.compat.resolution import Step, declare, declared, uses_ddtree
+from sglang_ddtree.compat.resolution import Step, declare, declared, hook_steps, uses_ddtree
 from sglang_ddtree.errors import UnsupportedError
 from sglang_ddtree.plugin import ALGORITHM, BACKEND
 from sglang_ddtree.speculation import support
@@ -25,16 +24,7 @@ def register_hooks() -> None:
     """After the backend's, so that these run outside them."""
     hooks.wrap("sglang.srt.server_args.ServerArgs.add_cli_args", _add_flag)
     hooks.wrap("sglang.srt.server_args.ServerArgs.from_cli_args", _budget_to_nodes)
-    for step, hook in (
-        ("handle_deprecated_dp_attention", _choose_defaults),  # the first step
-        ("handle_cuda_graph_config", _check_models),  # the first to read the model
-        ("handle_speculative_decoding", _resolve_as_dflash),
-    ):
-        register_resolution_hook(step)(_when_selected(hook))
-
-
-def _when_selected(hook: Callable[[Any, Step], None]) -> Callable[[Any, Step], None]:
-    return lambda args, step: hook(args, step) if uses_ddtree(args) else step(args)
+    hook_steps(uses_ddtree, _choose_defaults, _check_models, _resolve_as_dflash)
 
 
 def _add_flag(original: Callable[..., None], parser: argparse.ArgumentParser) -> None:
