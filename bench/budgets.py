@@ -1,9 +1,11 @@
 """Acceptance and speed against DDTREE's budget, beside a DFLASH chain from the same drafter."""
 
 import argparse
+import contextlib
 import json
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -41,21 +43,34 @@ def _run(
     }
 
 
-def _measure(args: argparse.Namespace, budget: int | None, flags: list[str]) -> dict[str, Any]:
+def _start(config: str, budget: int | None, flags: list[str]) -> Server:
     algorithm = ["--speculative-algorithm", "DDTREE" if budget else "DFLASH"]
     algorithm += ["--speculative-ddtree-budget", str(budget)] if budget else []
-    print(f"starting {args.config} with {' '.join(algorithm)}", flush=True)
-    with Server(args.config, *flags, *algorithm) as server:
-        server.wait_until_ready()
-        common = chat.client_for(server.url), args.prompts, args.max_tokens
-        try:
-            row = {"budget": budget, "alone": _run(*common, at_once=1)}
-            if budget is None or budget in args.batch_budgets:
-                row["batch"] = _run(*common, at_once=_BATCH)
-                row["constrained"] = _run(*common, at_once=_BATCH, regex=_ANY_TEXT)
-        except openai.APIError as error:
-            raise server.failure(f"failed a request: {error}") from error
+    print(f"starting {config} with {' '.join(algorithm)}", flush=True)
+    return Server(config, *flags, *algorithm)
+
+
+def _measure(args: argparse.Namespace, budget: int | None, server: Server) -> dict[str, Any]:
+    common = chat.client_for(server.url), args.prompts, args.max_tokens
+    try:
+        row = {"budget": budget, "alone": _run(*common, at_once=1)}
+        if budget is None or budget in args.batch_budgets:
+            row["batch"] = _run(*common, at_once=_BATCH)
+            row["constrained"] = _run(*common, at_once=_BATCH, regex=_ANY_TEXT)
+    except openai.APIError as error:
+        raise server.failure(f"failed a request: {error}") from error
     return row
+
+
+def _rows(args: argparse.Namespace, flags: list[str]) -> Iterator[dict[str, Any]]:
+    budgets = [None, *sorted(set(args.budgets))]
+    for group in [budgets] if args.together else [[budget] for budget in budgets]:
+        with contextlib.ExitStack() as stack:
+            servers = [stack.enter_context(_start(args.config, one, flags)) for one in group]
+            for server in servers:  # one that is still starting would slow the others
+                server.wait_until_ready()
+            for budget, server in zip(group, servers, strict=True):
+                yield _measure(args, budget, server)
 
 
 def _budget(text: str) -> int:
@@ -92,6 +107,9 @@ def main(argv: list[str] | None = None) -> int:
         help='a file with a {"prompt": "..."} on each line',
     )
     parser.add_argument("--max-tokens", type=int, default=96, help="for each answer")
+    parser.add_argument(
+        "--together", action="store_true", help="start all servers at once, if the model is small"
+    )
     args, flags = parser.parse_known_args(argv)
     if args.max_tokens < 2:
         parser.error("--max-tokens must be at least 2, since prefill gives the first")
@@ -107,12 +125,12 @@ def main(argv: list[str] | None = None) -> int:
         "batch_size": _BATCH,
         "rows": [],
     }
-    for budget in [None, *sorted(set(args.budgets))]:
-        try:
-            results["rows"].append(_measure(args, budget, flags))
-        except CommandError as error:
-            sys.exit(str(error))
-        (args.out / "budgets.json").write_text(json.dumps(results, indent=1) + "\n")
+    try:
+        for row in _rows(args, flags):
+            results["rows"].append(row)
+            (args.out / "budgets.json").write_text(json.dumps(results, indent=1) + "\n")
+    except CommandError as error:
+        sys.exit(str(error))
 
     print(f"\n{budget_report.markdown(results)}")
     budget_report.plot(results, args.out / "budgets.png")
