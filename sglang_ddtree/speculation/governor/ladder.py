@@ -1,0 +1,38 @@
+"""The widths that a server can verify at. A width counts the root, so 1 is no speculation."""
+
+import math
+from dataclasses import dataclass
+
+OFF = 1
+AUTO = 0  # as a forced width: none
+DEFAULT_MAX_BATCH = 128
+# Bounds the logits and the graphs' memory, near what SGLang's 48 requests of 33 nodes take.
+_TOKENS_A_STEP = 2048
+
+
+@dataclass(frozen=True)
+class Ladder:
+    widths: tuple[int, ...]  # ascending, from OFF
+    max_batch: int  # above this many requests, speculation is off
+
+    @classmethod
+    def up_to(cls, widest: int, can_narrow: bool, max_batch: int) -> "Ladder":
+        doublings = (2**power for power in range(2, widest.bit_length()))
+        between = [width for width in doublings if can_narrow and 4 * width <= 3 * widest]
+        return cls((OFF, *between, widest), max_batch)
+
+    def batch_limit(self, width: int) -> int:
+        """The most requests that speculate at this width."""
+        return min(self.max_batch, 8 * math.ceil(_TOKENS_A_STEP / width / 8))
+
+    def allowed(self, requests: int) -> tuple[int, ...]:
+        return (OFF, *(width for width in self.widths[1:] if requests <= self.batch_limit(width)))
+
+    def graph_sizes(self, width: int, sizes: list[int]) -> list[int]:
+        """Of SGLang's batch sizes, about four to an octave, since every width needs its own."""
+        largest = min(sizes[-1], self.batch_limit(width))
+        kept = [largest]
+        for size in reversed(sizes):
+            if size <= 0.875 * kept[-1]:
+                kept.append(size)
+        return kept[::-1]

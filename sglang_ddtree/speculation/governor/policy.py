@@ -1,0 +1,169 @@
+"""Which width the next step takes: the one with the most tokens a second, or a probe of another."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+
+from sglang_ddtree.speculation.governor.acceptance import Acceptance
+from sglang_ddtree.speculation.governor.costs import LEAST_RUN_SECONDS, Belief, Load, Run, StepCosts
+from sglang_ddtree.speculation.governor.ladder import AUTO, Ladder
+
+_THINK_EVERY_SECONDS = 0.05
+_STAY_SECONDS = 0.5
+_SWITCH_GAIN = 0.01  # beyond the estimate's standard error
+_EXPLORE_GAIN = 0.05  # that a width could have, at a load where it is little known
+_EXPLORATIONS = 2
+_PROBE_EVERY_SECONDS = 2.0
+_PROBE_STEPS = 4
+# The share of its time that the server may lose to probing its closest rival, and each other.
+_RIVAL_SHARE, _OUTSIDER_SHARE = 0.008, 0.001
+
+
+class Reason(Enum):
+    MEASURED = "measured"
+    PROBE = "probe"
+    FORCED = "forced"
+    BATCH_LIMIT = "batch_limit"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A finished step. The arrays are those of `Acceptance.learn`; off has none."""
+
+    width: int
+    load: Load
+    seconds: float
+    accepted: np.ndarray | None = None
+    promised: np.ndarray | None = None
+
+
+class Policy:
+    """Times count from its start. Samples may arrive a few steps late."""
+
+    def __init__(self, ladder: Ladder) -> None:
+        self.ladder = ladder
+        self.forced = AUTO
+        self.probes = 0
+        self._rung_of = {width: rung for rung, width in enumerate(ladder.widths)}
+        self._costs = StepCosts(len(ladder.widths))
+        self._acceptance = Acceptance(len(ladder.widths) - 1)
+        self._settled = ladder.widths[-1]
+        self._probe: Run | None = None  # its width, and the load at which it began
+        self._run: Run | None = None
+        self._baseline: Run | None = None  # the run before, until the two are compared
+        self._seen_at = np.zeros(len(ladder.widths))
+        self._next_thought = self._switched_at = self._probed_at = -math.inf
+
+    def observe(self, now: float, sample: Sample) -> None:
+        if sample.accepted is not None and sample.promised is not None:
+            self._acceptance.learn(now, sample.load.requests, sample.accepted, sample.promised)
+        self._seen_at[self._rung_of[sample.width]] = now
+        run = self._run
+        if run is None or not run.load.is_like(sample.load):
+            self._baseline, run = None, Run(sample.width, sample.load)
+        elif run.width != sample.width:
+            self._baseline = run if run.is_long_enough else None
+            run = Run(sample.width, sample.load)
+        self._run = run
+        run.seconds.append(sample.seconds)
+        if self._baseline is not None and run.is_long_enough:
+            self._compare(now, self._baseline, run)
+            self._baseline = None
+
+    def _compare(self, now: float, before: Run, after: Run) -> None:
+        first, second = self._rung_of[before.width], self._rung_of[after.width]
+        (start, start_variance), (end, end_variance) = before.log_time(), after.log_time()
+        belief = self._costs.at(after.load, now, keep=True)
+        belief.learn(first, second, end - start, start_variance + end_variance)
+
+    def choose(self, now: float, load: Load) -> tuple[int, Reason]:
+        allowed = self.ladder.allowed(load.requests)
+        if self.forced != AUTO or len(allowed) == 1:
+            self._probe = None
+            if self.forced in allowed:
+                return self.forced, Reason.FORCED
+            return allowed[-1], Reason.BATCH_LIMIT
+
+        if self._probe is not None:
+            self._continue_probe(now, load, allowed, self._probe)
+        if self._probe is None and (now >= self._next_thought or self._settled not in allowed):
+            self._next_thought = now + _THINK_EVERY_SECONDS
+            self._think(now, load, len(allowed), self._settled)
+        if self._probe is not None:
+            return self._probe.width, Reason.PROBE
+        return self._settled, Reason.MEASURED
+
+    def _baseline_for(self, width: int, load: Load) -> Run | None:
+        """The latest run, if it has this width and could be compared with one that starts now."""
+        run = self._run
+        fits = run and run.width == width and run.is_long_enough and run.load.is_like(load)
+        return run if fits else None
+
+    def _continue_probe(self, now: float, load: Load, allowed: tuple[int, ...], probe: Run) -> None:
+        if probe.width not in allowed or not probe.load.is_like(load):
+            self._probe = None
+        elif self._baseline_for(probe.width, load):
+            self._costs.at(load, now, keep=True).probes[self._rung_of[probe.width]] += 1
+            self._probe, self._probed_at = None, now
+            self._think(now, load, len(allowed), probe.width)
+
+    def _think(self, now: float, load: Load, rungs: int, last_width: int) -> None:
+        """Starts a probe or settles, among the lowest `rungs`."""
+        belief = self._costs.at(load, now)
+        tokens = self._acceptance.estimate()[0]
+        scores = (np.log(tokens) - belief.mean)[:rungs]  # log tokens a second, up to a constant
+        baseline = self._baseline_for(last_width, load)
+        probed = _unexplored(scores, belief, self._rung_of[last_width]) if baseline else None
+        if probed is None:
+            self._settle(now, scores, belief)
+            if baseline and last_width == self._settled:
+                probed = self._overdue(now, scores, belief, baseline)
+        if probed is not None:
+            self._probe = Run(self.ladder.widths[probed], load)
+            self.probes += 1
+
+    def _settle(self, now: float, scores: np.ndarray, belief: Belief) -> None:
+        current = self._rung_of[self._settled]
+        if current < len(scores):
+            tokens, variances = self._acceptance.estimate()
+            doubt = abs(variances - variances[current]) / np.maximum(tokens, tokens[current]) ** 2
+            errors = np.sqrt(doubt + belief.variances_from(current))[: len(scores)]
+            is_better = scores - scores[current] - errors > _SWITCH_GAIN
+            if not is_better.any() or now < self._switched_at + _STAY_SECONDS:
+                return
+            scores = np.where(is_better, scores, -math.inf)
+        self._settled, self._switched_at = self.ladder.widths[scores.argmax()], now
+
+    def _overdue(self, now: float, scores: np.ndarray, belief: Belief, run: Run) -> int | None:
+        """Every rung is probed in time, and the more that would lose, the more rarely."""
+        current = self._rung_of[run.width]
+        rivals = [rung for rung in range(len(scores)) if rung != current]
+        closest = max(rivals, key=scores.__getitem__)
+        gains = scores - scores[current]
+        looks_better = gains[closest] > _EXPLORE_GAIN
+        if now < self._probed_at + (_STAY_SECONDS if looks_better else _PROBE_EVERY_SECONDS):
+            return None
+        if looks_better:
+            return closest
+        errors = np.sqrt(belief.variances_from(current))  # assume that a probe turns out dear
+        step_seconds = np.exp(run.log_time()[0] + belief.mean - belief.mean[current] + errors)
+        for rung in sorted(rivals, key=self._seen_at.__getitem__):
+            seconds = max(LEAST_RUN_SECONDS, _PROBE_STEPS * step_seconds[rung])
+            share = _RIVAL_SHARE if rung == closest else _OUTSIDER_SHARE
+            lost = seconds * -math.expm1(gains[rung] - errors[rung])
+            if lost <= share * (now - self._seen_at[rung]):
+                return rung
+        return None
+
+
+def _unexplored(scores: np.ndarray, belief: Belief, running: int) -> int | None:
+    """The likeliest rung that is too little known at this load to be ruled out."""
+    best, rungs = int(scores.argmax()), len(scores)
+    log_tokens = scores + belief.mean[:rungs]
+    could_win = log_tokens - log_tokens[best] - belief.least_from(best)[:rungs] > _EXPLORE_GAIN
+    could_win[best] = could_win.any() and belief.probes[best] == 0  # it is a guess too
+    could_win[running] = False
+    open_rungs = np.flatnonzero(could_win & (belief.probes[:rungs] < _EXPLORATIONS))
+    return int(open_rungs[scores[open_rungs].argmax()]) if len(open_rungs) else None

@@ -1,0 +1,225 @@
+"""The governor's policy, against simulated step times and acceptance, both with noise."""
+
+import itertools
+import math
+import random
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+
+from sglang_ddtree.speculation.governor.costs import Load
+from sglang_ddtree.speculation.governor.ladder import AUTO, OFF, Ladder
+from sglang_ddtree.speculation.governor.policy import Policy, Reason, Sample
+
+TREE = Ladder.up_to(33, can_narrow=True, max_batch=128)
+CHAIN = Ladder.up_to(8, can_narrow=False, max_batch=128)
+TOKENS = {1: 1.0, 4: 2.7, 8: 3.3, 16: 3.6, 33: 3.9}
+SEEDS = range(3)
+
+
+def pcie_box(width, load):
+    """Every token is paid for in all-reduces, and at long contexts in attention."""
+    tokens = load.requests * width
+    drafting = 1.5e-3 + 2e-4 * load.requests + 2e-8 * load.context if width > OFF else 0
+    return 1e-2 + 3e-4 * tokens + 5e-8 * load.context * max(1, width / 8) + drafting
+
+
+def experts(width, load):
+    """A step reads the experts that its tokens wake, so width is dearest at middling batches."""
+    woken = 1 - (1 - 8 / 384) ** (load.requests * width)
+    return 4e-3 + 7e-2 * woken + 1e-5 * load.requests * width + (1e-3 if width > OFF else 0)
+
+
+def tiny_model(width, load):
+    """Bound by the host, so that the widest tree is nearly free."""
+    return (4e-3 if width > OFF else 2e-3) + 3e-5 * load.requests
+
+
+@dataclass
+class Machine:
+    """Runs a policy. It chooses while a step is still running, as under the overlap scheduler."""
+
+    cost: object
+    seed: int
+    ladder: Ladder = TREE
+    noise: float = 0.08
+    luck: float = 1.0  # scales what drafts add
+    now: float = 0.0
+    late: deque = field(default_factory=deque)
+
+    def __post_init__(self):
+        self.policy = Policy(self.ladder)
+        self.rng = random.Random(self.seed)
+        self.draws = np.random.default_rng(self.seed)
+
+    def rate(self, width, load):
+        return (1 + self.luck * (TOKENS[width] - 1)) / self.cost(width, load)
+
+    def step(self, load):
+        width, reason = self.policy.choose(self.now, load)
+        seconds = self.cost(width, load) * math.exp(self.rng.gauss(0, self.noise))
+        if self.rng.random() < 0.003:
+            seconds *= 10
+        sample = Sample(width, load, seconds)
+        if width > OFF:
+            gains = load.requests * np.diff([TOKENS[w] for w in self.ladder.widths])
+            accepted = self.draws.poisson(self.luck * gains[: self.ladder.widths.index(width)])
+            # The drafter is sure of itself whatever the luck, and too sure of unlikely paths.
+            sample = Sample(width, load, seconds, accepted, gains * np.linspace(1, 2, len(gains)))
+        self.now += seconds
+        self.late.append(sample)
+        if len(self.late) > 1:
+            self.policy.observe(self.now, self.late.popleft())
+        return width, reason
+
+    def run(self, seconds, loads):
+        """Each step's start, load, width and reason."""
+        loads, end, steps = iter(loads), self.now + seconds, []
+        while self.now < end:
+            load = next(loads)
+            steps.append((self.now, load, *self.step(load)))
+        return steps
+
+    def hold(self, seconds, requests, context_each=256):
+        return self.run(seconds, itertools.repeat(Load(requests, requests * context_each)))
+
+    def efficiency(self, steps):
+        """Tokens given, as a share of what the best width would have given in that time."""
+        given = possible = 0
+        for (load, width), count in Counter(step[1:3] for step in steps).items():
+            best = max(self.rate(other, load) for other in self.ladder.allowed(load.requests))
+            given += count * self.rate(width, load) * self.cost(width, load)
+            possible += count * best * self.cost(width, load)
+        return given / possible
+
+
+def settled(steps):
+    return [width for _, _, width, reason in steps if reason is Reason.MEASURED]
+
+
+def switches(steps):
+    return sum(a != b for a, b in itertools.pairwise(settled(steps)))
+
+
+@pytest.mark.parametrize("ladder", [TREE, CHAIN], ids=["tree", "chain"])
+@pytest.mark.parametrize("cost", [pcie_box, experts, tiny_model])
+def test_it_is_within_5_percent_of_the_best_width_at_every_load(cost, ladder):
+    machine = Machine(cost, 0, ladder)
+    for context, requests in itertools.product((256, 32_768), (1, 4, 16, 64)):
+        step = cost(8, Load(requests, requests * context))
+        machine.hold(max(0.5, 30 * step), requests, context)
+        steps = machine.hold(200 * step, requests, context)
+        assert machine.efficiency(steps) > 0.95, (requests, context)
+
+
+def test_the_curves_make_off_and_several_widths_win():
+    winners = {
+        max(TREE.widths, key=lambda width: Machine(cost, 0).rate(width, Load(users, users * 256)))
+        for cost in (pcie_box, experts, tiny_model)
+        for users in (1, 4, 16, 64)
+    }
+    assert winners >= {OFF, 4, 8, 33}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_it_settles_within_2_seconds_as_users_come_and_go(seed):
+    machine = Machine(lambda width, load: pcie_box(width, load) / 4, seed)
+    for requests in (1, 64, 1):
+        machine.hold(2, requests)
+        steps = machine.hold(5, requests)
+        assert machine.efficiency(steps) > 0.95
+        assert (settled(steps)[0] == OFF) == (requests == 64)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_it_does_not_flap_where_on_and_off_tie(seed):
+    machine = Machine(lambda width, load: 0.01 * TOKENS[width], seed, CHAIN)
+    jitter = iter(lambda: Load(machine.rng.randint(26, 27), 7000), None)  # across a cell's edge
+    machine.run(3, jitter)
+    steps = machine.run(60, jitter)
+    assert switches(steps) <= 4
+    assert len(settled(steps)) > 0.85 * len(steps)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("fault", ["acceptance", "timing"])
+def test_probes_bring_it_back_from_off(seed, fault):
+    machine = Machine(pcie_box, seed)
+    if fault == "acceptance":
+        machine.luck = 0.02
+    else:
+        machine.cost = lambda width, load: pcie_box(width, load) * (4 if width > OFF else 1)
+    steps = machine.hold(30, 2)
+    assert settled(steps)[-1] == OFF
+    assert machine.efficiency(steps[len(steps) // 4 :]) > 0.98  # probing is cheap
+
+    machine.luck, machine.cost = 1.0, pcie_box
+    machine.hold(45, 2)
+    assert OFF not in settled(machine.hold(5, 2))
+
+
+def test_it_learns_while_requests_come_and_go():
+    for seed in SEEDS:
+        machine = Machine(pcie_box, seed)
+
+        def wandering(requests=4, rng=machine.rng):
+            while True:
+                if rng.random() < 0.05:
+                    requests = min(max(requests + rng.choice((-1, 1)), 1), 12)
+                yield Load(requests, requests * 2000)
+
+        loads = wandering()
+        machine.run(30, loads)
+        assert machine.efficiency(machine.run(30, loads)) > 0.95
+
+
+def test_path_probabilities_move_it_before_a_wider_tree_is_tried():
+    policy, load = Policy(TREE), Load(8, 2048)
+
+    def widths_after(seconds, start, wide_promise):
+        now, chosen = start, []
+        while now < start + seconds:
+            width, reason = policy.choose(now, load)
+            promised = 8 * np.array([1.7, 0.1, wide_promise, 0.0])
+            accepted = promised[: TREE.widths.index(width)]
+            step = 0.01 * (1 + width / 20)
+            now += step
+            drafted = (accepted, promised) if width > OFF else ()
+            policy.observe(now, Sample(width, load, step, *drafted))
+            chosen.append((width, reason))
+        return chosen
+
+    assert widths_after(3, 0, 0.1)[-1] == (4, Reason.MEASURED)
+    assert (16, Reason.MEASURED) in widths_after(1, 3, 4.0)
+
+
+def test_limits_and_forced_widths():
+    policy = Policy(Ladder.up_to(33, can_narrow=True, max_batch=100))
+    assert policy.choose(0, Load(1, 10)) == (33, Reason.MEASURED)
+    assert policy.choose(0, Load(65, 650))[0] < 33
+    assert policy.choose(0, Load(101, 1010)) == (OFF, Reason.BATCH_LIMIT)
+    policy.forced = 33
+    assert policy.choose(0, Load(64, 640)) == (33, Reason.FORCED)
+    assert policy.choose(0, Load(65, 650)) == (16, Reason.BATCH_LIMIT)
+    policy.forced = OFF
+    assert policy.choose(0, Load(101, 1010)) == (OFF, Reason.FORCED)
+    policy.forced = AUTO
+    assert policy.choose(0, Load(1, 10))[1] is Reason.MEASURED
+
+
+@pytest.mark.parametrize(
+    ("widest", "widths"),
+    [(2, (1, 2)), (5, (1, 5)), (8, (1, 4, 8)), (33, (1, 4, 8, 16, 33)), (48, (1, 4, 8, 16, 32, 48))],
+)
+def test_the_ladder_doubles(widest, widths):
+    assert Ladder.up_to(widest, can_narrow=True, max_batch=128).widths == widths
+
+
+def test_graphs_cover_every_batch_that_a_width_serves_with_little_padding():
+    sizes = [*range(1, 9), *range(10, 33, 2), *range(40, 65, 4), *range(72, 257, 8)]
+    for width in TREE.widths[1:]:
+        kept = TREE.graph_sizes(width, sizes)
+        assert kept[:8] == sizes[:8] and kept[-1] == TREE.batch_limit(width)
+        assert len(kept) <= 24 and all(b <= 1.25 * (a + 1) for a, b in itertools.pairwise(kept))
