@@ -47,7 +47,7 @@ def _start(config: str, budget: int | None, flags: list[str]) -> Server:
     algorithm = ["--speculative-algorithm", "DDTREE" if budget else "DFLASH"]
     algorithm += ["--speculative-ddtree-budget", str(budget)] if budget else []
     print(f"starting {config} with {' '.join(algorithm)}", flush=True)
-    return Server(config, *flags, *algorithm)
+    return Server(config, *flags, *algorithm, "--ddtree-governor", "off")
 
 
 def _measure(args: argparse.Namespace, budget: int | None, server: Server) -> dict[str, Any]:

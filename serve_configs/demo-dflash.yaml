@@ -12,3 +12,4 @@ sleep-on-idle: true
 
 speculative-algorithm: DFLASH
 speculative-draft-model-path: sglang_ddtree/models/dflash
+ddtree-governor: auto

@@ -57,9 +57,11 @@ def _register_argument_hooks() -> None:
 
 def _register_algorithm() -> None:
     from sglang_ddtree.speculation import algorithm, arguments
+    from sglang_ddtree.speculation.governor import arguments as governor_arguments
 
     algorithm.register()
     arguments.register_hooks()
+    governor_arguments.register_hooks()
 
 
 def _create_backend(runner: Any) -> Any:

@@ -8,7 +8,7 @@ import pytest
 
 from sglang_ddtree.cli import chat
 from tests.models import TARGET
-from tests.servers import ON_GPU, SETUPS
+from tests.servers import ON_GPU, SETUPS, force
 
 
 def pytest_configure():
@@ -49,6 +49,7 @@ def resolve(monkeypatch):
     def run(flags, backend="--attention-backend ddtree"):
         args = prepare_server_args(f"--model-path {TARGET} --device cpu {backend} {flags}".split())
         args.resolve_once()
+        run.server_args = args
         return resolving_view(args)
 
     yield run
@@ -97,6 +98,8 @@ def reference(start):
 def served(request, start):
     """Tests choose their servers with `servers.on`."""
     running = start(request.param)
+    if running.setup.governed:
+        force(running)
     yield running
     log = running.server.log()
     if running.name != "reference":

@@ -1,8 +1,9 @@
-"""An SGLang plugin with which a test request dictates its trees, or biases its acceptance.
+"""An SGLang plugin with which a request dictates its trees or widths, or biases acceptance.
 
 Without it, a test could only hope that the drafter puts a stop or a page edge inside a run.
 """
 
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -56,13 +57,26 @@ def register():
         original()
         worker = "sglang_ddtree.speculation.worker.DDTreeWorker"
         hooks.wrap(f"{worker}.draft_trees", _dictate_trees)
-        hooks.wrap(f"{worker}._pick", _bias_picks)
+        hooks.wrap(f"{worker}.pick", _bias_picks)
         if os.environ.get("RIGGING_GRAPHS") == "True":
             graphs.install()
         if os.environ.get("RIGGING_TRITON") == "True":
             _use_triton_as_on_a_gpu()
 
+    def rig_governor(original, backend):
+        original(backend)
+        hooks.wrap(f"{governor}.governor.Governor._choose", _dictate_widths)
+        hooks.wrap(f"{governor}.policy.Policy.observe", _skew_timings)
+
+    governor = "sglang_ddtree.speculation.governor"
     hooks.wrap("sglang_ddtree.speculation.scheduling.install_hooks", rig_worker)
+    hooks.wrap(
+        "sglang_ddtree.attention.factory._install_hooks",
+        lambda original, runner: (
+            original(runner),
+            hooks.wrap(f"{governor}.governor.install_hooks", rig_governor),
+        ),
+    )
 
 
 def _use_triton_as_on_a_gpu():
@@ -98,6 +112,23 @@ def _dictate_trees(original, worker, batch, window):
             tree.mask[row] = tree_mask(parents)
             tree.depths[row] = tree.mask[row].sum(-1) - 1
     return tree
+
+
+def _dictate_widths(original, governor, batch, load):
+    """A request's `widths` are taken in turn, over and over, unless an older request has some."""
+    width, reason = original(governor, batch, load)
+    for _, request, widths in _asking_for("widths", batch):
+        request.rigged_steps = getattr(request, "rigged_steps", -1) + 1
+        return widths[request.rigged_steps % len(widths)], reason
+    return width, reason
+
+
+def _skew_timings(original, policy, now, sample):
+    """To the first of two ranks, drafting seems dear; to the second, its absence does."""
+    if torch.distributed.get_world_size() == 2:
+        seems_dear = (sample.width > 1) == (torch.distributed.get_rank() == 0)
+        sample = dataclasses.replace(sample, seconds=sample.seconds * (100 if seems_dear else 1))
+    original(policy, now, sample)
 
 
 def _bias_picks(original, worker, batch, logits):

@@ -12,6 +12,7 @@ from tests import models, rigging
 
 ON_GPU = torch.cuda.is_available()
 CONTEXT = 640
+ADMIN_KEY = "for-operators"
 _COMMON = f"--context-length {CONTEXT} --chunked-prefill-size 128 --max-total-tokens 8192"
 _CHAIN = "--speculative-eagle-topk 1 --speculative-num-steps 3 --speculative-num-draft-tokens 4"
 _PREFILL_GRAPHS = "--cuda-graph-backend-prefill breakable"  # SGLang's default
@@ -31,6 +32,7 @@ class Setup:
     env: dict = field(default_factory=dict)
     needs: str | None = None  # "gpu" or "cpu"
     general: bool = True  # else only the tests that name it use it
+    governed: bool = False  # and forced to its widest, unless a test says otherwise
 
     @property
     def rounding(self):
@@ -52,17 +54,24 @@ class Setup:
         flags = ["--model-path", str(model), *shlex.split(f"{_COMMON} {self.flags}")]
         if self.write_drafter:
             flags += ["--speculative-draft-model-path", str(self.write_drafter(folder / "drafter"))]
-        env = rigging.environment(folder / "plugin") if self.config == "demo-ddtree" else {}
-        return Server(self.config, *flags, env={**env, **self.env}), model
+        flags += ["--ddtree-governor", "auto" if self.governed else "off"]
+        is_rigged = self.governed or self.config == "demo-ddtree"
+        env = rigging.environment(folder / "plugin") if is_rigged else {}
+        server = Server(self.config, *flags, env={**env, **self.env})
+        if ADMIN_KEY in flags:
+            server.headers["Authorization"] = f"Bearer {ADMIN_KEY}"
+        return server, model
 
 
 SETUPS = {
     "reference": Setup("demo-plain", f"--disable-overlap-schedule {_PARSERS}"),
     "plain": Setup("demo-plain", needs="gpu"),
-    "eagle3-chain": Setup("demo-eagle3", _CHAIN, 1.8),
-    "eagle3-tree": Setup("demo-eagle3", "", 2.2),
-    "eagle3-paged-tree": Setup("demo-eagle3", "--page-size 16", 2.2, needs="gpu"),
-    "dflash": Setup("demo-dflash", "", 2.0),
+    "eagle3-chain": Setup("demo-eagle3", _CHAIN, 1.8, governed=True),
+    "eagle3-tree": Setup("demo-eagle3", "", 2.2, governed=True),
+    "eagle3-paged-tree": Setup("demo-eagle3", "--page-size 16", 2.2, needs="gpu", governed=True),
+    "dflash": Setup(
+        "demo-dflash", f"--admin-api-key {ADMIN_KEY} --enable-metrics", 2.0, governed=True
+    ),
     # The target drafts for itself, 3 deep. SGLang hides the prompt's first token from a drafter,
     # which costs a chain 0.3 of its 4 tokens a step; losing more means a fault in its attention.
     "mla-drafter-paged-tree": Setup(
@@ -81,13 +90,16 @@ SETUPS = {
         needs="gpu",
     ),
     "eager": Setup("demo-dflash", "--disable-cuda-graph --page-size 64", 2.0, needs="gpu"),
-    "draft-window": Setup("demo-dflash", "--speculative-draft-window-size 64", 2.0, needs="gpu"),
+    "draft-window": Setup(
+        "demo-dflash", "--speculative-draft-window-size 64", 2.0, needs="gpu", governed=True
+    ),
     "adaptive": Setup("demo-eagle3", f"{_CHAIN} --speculative-adaptive", 1.5, needs="gpu"),
     "split-flags": Setup(
         "demo-eagle3",
         "--prefill-attention-backend triton",
         2.2,
         env={"SGLANG_ENABLE_OVERLAP_PLAN_STREAM": "1"},
+        governed=True,
         needs="gpu",
     ),
     "prefill-graphs": Setup("demo-dflash", _PREFILL_GRAPHS, 2.0, needs="gpu"),
@@ -114,6 +126,7 @@ SETUPS = {
         f"--page-size 16 --random-seed 0 {_PARSERS}",
         3.0,
         env=rigging.SIMULATED_GRAPHS,
+        governed=True,
     ),
     # The tree is narrower than the drafter's block.
     "ddtree-tensor-parallel": Setup(
@@ -122,10 +135,14 @@ SETUPS = {
         2.0,
         env=_TWO_CPU_RANKS,
         needs="cpu",
+        governed=True,
         general=False,
     ),
     "ddtree-small-pool": Setup(
-        "demo-ddtree", "--max-total-tokens 128 --speculative-draft-window-size 32", general=False
+        "demo-ddtree",
+        "--max-total-tokens 128 --speculative-draft-window-size 32",
+        general=False,
+        governed=True,
     ),
     "ddtree-not-mla": Setup(
         "demo-ddtree",
@@ -133,6 +150,7 @@ SETUPS = {
         write_model=models.write_qwen3,
         write_drafter=models.write_qwen3_drafter,
         needs="gpu",
+        governed=True,
     ),
     # It has no MLA either, and on a CPU it verifies on Triton's kernel in the interpreter.
     "ddtree-images": Setup(
@@ -143,7 +161,9 @@ SETUPS = {
         env={**rigging.SIMULATED_GRAPHS, **rigging.INTERPRETED_TRITON},
         general=False,
     ),
-    "ddtree-eager": Setup("demo-ddtree", "--disable-cuda-graph --page-size 64", 3.0, needs="gpu"),
+    "ddtree-eager": Setup(
+        "demo-ddtree", "--disable-cuda-graph --page-size 64", 3.0, needs="gpu", governed=True
+    ),
     "ddtree-wide-fp8": Setup(
         "demo-ddtree",
         f"--kv-cache-dtype fp8_e4m3 {_PREFILL_GRAPHS}",
@@ -164,6 +184,17 @@ def on(*names):
     }
     params = [pytest.param(name, marks=marks[SETUPS[name].needs]) for name in names]
     return pytest.mark.parametrize("served", params, indirect=True, scope="session")
+
+
+def governor_of(running):
+    return running.server.call("/server_info")["internal_states"][0]["ddtree"]["governor"]
+
+
+def force(running, width=None):
+    """By default, the widest."""
+    width = governor_of(running)["widths"][-1] if width is None else width
+    body = {"server_args": {"ddtree_width": width}}
+    assert running.server.call("/set_internal_state", body) == [True]
 
 
 def assert_greedy(served, prompt, tokens):

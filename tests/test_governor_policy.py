@@ -211,7 +211,13 @@ def test_limits_and_forced_widths():
 
 @pytest.mark.parametrize(
     ("widest", "widths"),
-    [(2, (1, 2)), (5, (1, 5)), (8, (1, 4, 8)), (33, (1, 4, 8, 16, 33)), (48, (1, 4, 8, 16, 32, 48))],
+    [
+        (2, (1, 2)),
+        (5, (1, 5)),
+        (8, (1, 4, 8)),
+        (33, (1, 4, 8, 16, 33)),
+        (48, (1, 4, 8, 16, 32, 48)),
+    ],
 )
 def test_the_ladder_doubles(widest, widths):
     assert Ladder.up_to(widest, can_narrow=True, max_batch=128).widths == widths

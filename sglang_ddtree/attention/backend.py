@@ -38,6 +38,7 @@ class DDTreeAttnBackend(TritonAttnBackend):
         self._check_runner(runner, layers)
 
         self.step: Step | None = None
+        self._slots = self.req_to_token[:0]
         self._mask: TreeMask | None = None
         if self.num_draft_tokens and not self.is_draft_runner:
             max_batch = get_cuda_graph_max_batch_size(runner.req_to_token_pool.size)
@@ -97,6 +98,10 @@ class DDTreeAttnBackend(TritonAttnBackend):
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """Allocates nothing: the parent's buffers grow with batch x nodes x context."""
 
+    def prepare_for_widths(self, max_batch: int, max_tokens: int) -> None:
+        """Lets the graphs of several widths share one copy of the slot table's rows."""
+        self._slots = self.req_to_token.new_empty(max_batch, self.req_to_token.shape[1])
+
     def init_forward_metadata(self, forward_batch: Any) -> None:
         if is_tree_step(forward_batch.forward_mode):
             self.init_forward_metadata_out_graph(forward_batch)
@@ -115,7 +120,7 @@ class DDTreeAttnBackend(TritonAttnBackend):
     def update_verify_buffers_to_fill_after_draft(
         self, spec_info: Any, cuda_graph_bs: int | None
     ) -> None:
-        if self._mask is not None:
+        if self._mask is not None and spec_info.draft_token_num > 1:
             self._mask.load(spec_info.custom_mask, spec_info.draft_token_num)
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
@@ -126,13 +131,14 @@ class DDTreeAttnBackend(TritonAttnBackend):
         lens, mask = forward_batch.seq_lens[:batch_size], None
         if mode.is_target_verify():
             nodes = forward_batch.spec_info.draft_token_num
-            if self._mask is not None:
+            if self._mask is not None and nodes > 1:
                 mask = self._mask.view(batch_size, nodes)
         else:
             nodes = 1 if mode.is_decode() else self.num_draft_tokens
             # These modes count the new tokens in the length, but not in rows added as padding.
             lens = (lens - nodes).clamp_(min=0)
-        slots = snapshot_slots(self.req_to_token, forward_batch)
+        shared = self._slots[:batch_size] if batch_size <= len(self._slots) else None
+        slots = snapshot_slots(self.req_to_token, forward_batch, out=shared)
         self.step = Step.create(slots, lens, nodes, self.num_head, mask)
 
     def init_mha_chunk_metadata(self, *args: Any, **kwargs: Any) -> None:

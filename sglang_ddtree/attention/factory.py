@@ -20,6 +20,7 @@ from sglang_ddtree.compat import hooks, requests
 from sglang_ddtree.compat.cpu import hooks as cpu_hooks
 from sglang_ddtree.compat.cpu.backend import CpuAttnBackend
 from sglang_ddtree.plugin import BACKEND
+from sglang_ddtree.speculation.governor.arguments import is_governed
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,10 @@ def create_backend(runner: Any) -> DDTreeAttnBackend | GqaDrafterBackend:
     if role not in _paths:
         _paths[role] = backend.describe()
         logger.info("ddtree: %s attention: %s", role, _paths[role])
+        if role == "target" and is_governed(runner.server_args):
+            from sglang_ddtree.speculation.governor import governor
+
+            governor.install_hooks(backend)
     return backend
 
 

@@ -50,6 +50,8 @@ class Step:
         return torch.nn.functional.pad(by_token, (0, 0, 0, tokens - self.tokens))
 
 
-def snapshot_slots(table: torch.Tensor, batch: Any) -> torch.Tensor:
+def snapshot_slots(
+    table: torch.Tensor, batch: Any, out: torch.Tensor | None = None
+) -> torch.Tensor:
     """A copy, because the overlap scheduler may rewrite the table while the layers still run."""
-    return table.index_select(0, batch.req_pool_indices[: batch.batch_size])
+    return torch.index_select(table, 0, batch.req_pool_indices[: batch.batch_size], out=out)

@@ -58,7 +58,7 @@ def _run_config(config: str, prompts: list[str], max_tokens: int) -> _Run:
     import openai
 
     print(f"\n== {_CONFIGS[config]}: sglang-ddtree serve {config}", flush=True)
-    with Server(config) as server:
+    with Server(config, "--ddtree-governor", "off") as server:  # to compare the algorithms
         server.wait_until_ready(on_wait=lambda waited: _status(f"starting SGLang, {waited:.0f} s"))
         client = chat.client_for(server.url)
         try:

@@ -48,6 +48,7 @@ class Server:
 
     def __init__(self, config: str, *flags: str, env: Mapping[str, str] | None = None) -> None:
         self.config = config
+        self.headers = {"Content-Type": "application/json"}  # of each `call`
         self._stopped = False
         self._reservation = _reserve_port()
         port = self._reservation.getsockname()[1]
@@ -101,9 +102,7 @@ class Server:
     def call(self, route: str, body: Mapping[str, Any] | None = None, timeout: float = 600) -> Any:
         """A GET, or with a body a POST, to one of SGLang's own routes."""
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.url + route, data, {"Content-Type": "application/json"}
-        )
+        request = urllib.request.Request(self.url + route, data, self.headers)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(request, timeout=timeout) as reply:
             is_json = reply.headers.get_content_type() == "application/json"

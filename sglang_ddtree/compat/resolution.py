@@ -4,7 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+from sglang.srt.arg_groups.overrides import (
+    attention_backends_of,
+    declare_resolution,
+    resolving_view,
+)
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
 from sglang_ddtree.plugin import ALGORITHM
@@ -36,6 +40,11 @@ def declared(server_args: Any, **fields: object) -> Iterator[None]:
     declare(server_args, **fields)
     yield
     declare(server_args, **before)
+
+
+def verify_backend_of(args: Any) -> str:
+    prefill, decode = attention_backends_of(args)
+    return decode if args.speculative_attention_mode == "decode" else prefill
 
 
 def uses_ddtree(server_args: Any) -> bool:

@@ -8,10 +8,17 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.arg_groups.overrides import attention_backends_of, model_config_of, resolving_view
+from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
 
 from sglang_ddtree.compat import hooks
-from sglang_ddtree.compat.resolution import Step, declare, declared, hook_steps, uses_ddtree
+from sglang_ddtree.compat.resolution import (
+    Step,
+    declare,
+    declared,
+    hook_steps,
+    uses_ddtree,
+    verify_backend_of,
+)
 from sglang_ddtree.errors import UnsupportedError
 from sglang_ddtree.plugin import ALGORITHM, BACKEND
 from sglang_ddtree.speculation import support
@@ -77,5 +84,4 @@ def _resolve_as_dflash(server_args: Any, sglang_step: Step) -> None:
     with declared(server_args, speculative_algorithm="DFLASH", speculative_num_draft_tokens=None):
         sglang_step(server_args)
         declare(server_args, speculative_dflash_block_size=args.speculative_num_draft_tokens)
-    prefill, decode = attention_backends_of(args)
-    support.check_resolved(args, decode if args.speculative_attention_mode == "decode" else prefill)
+    support.check_resolved(args, verify_backend_of(args))

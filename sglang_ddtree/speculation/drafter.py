@@ -72,11 +72,12 @@ class TreeDrafter(DFlashWorkerV2):
         return self._builder.trees(len(tokens))
 
     def _draft_batch(self, batch: Any, window: Window, tokens: torch.Tensor) -> ForwardBatch:
-        lens, host_lens = window.prefix_lens, window.host_lens
+        lens, host_lens, host_total = window.prefix_lens, window.host_lens, window.host_total
         translator = self.draft_model_runner.kv_index_translator
         plan = window.plan(self.model_runner, window.block_slots)
         if self.use_compact_draft_cache:
             lens, host_lens = self._narrow_to_draft_window(batch, window)
+            host_total = int(host_lens.sum())
             plan = plan.reads_from(
                 translator, seq_lens=lens, seq_lens_cpu=host_lens, read_extent=self.block_size
             )
@@ -96,7 +97,7 @@ class TreeDrafter(DFlashWorkerV2):
             out_cache_loc=window.block_slots.view(-1),
             seq_lens=lens,
             seq_lens_cpu=host_lens,
-            seq_lens_sum=int(host_lens.sum()),
+            seq_lens_sum=host_total,
             num_token_non_padded=(
                 tokens.new_full((), len(tokens), dtype=torch.int32)
                 if enable_num_token_non_padded()

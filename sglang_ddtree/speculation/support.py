@@ -7,23 +7,28 @@ from sglang_ddtree.errors import UnsupportedError
 from sglang_ddtree.plugin import ALGORITHM, BACKEND
 
 # Each field's feature, and the values that leave it off.
-_OFF = (None, False)
-_FEATURES: dict[str, tuple[str, tuple[object, ...]]] = {
-    "enable_dp_attention": ("DP attention", _OFF),
+Features = dict[str, tuple[str, tuple[object, ...]]]
+UNUSED = (None, False)
+# What a step of ours, DDTree's or the governor's, takes no part in.
+OUTSIDE_OUR_STEPS: Features = {
+    "enable_dp_attention": ("DP attention", UNUSED),
     "attn_dp_size": ("DP attention", (1,)),
     "pp_size": ("pipeline parallelism", (1,)),
     "disaggregation_mode": ("disaggregation", ("null",)),
-    "enable_hierarchical_cache": ("the hierarchical cache", _OFF),
-    "enable_lmcache": ("an external KV cache", _OFF),
-    "enable_flexkv": ("an external KV cache", _OFF),
-    "enable_unified_cache_external_linker": ("an external KV cache", _OFF),
-    "enable_mixed_chunk": ("decoding inside prefill batches", _OFF),
-    "enable_custom_logit_processor": ("custom logit processors", _OFF),
-    "enable_return_hidden_states": ("returning hidden states", _OFF),
-    "return_hidden_states_mode": ("returning hidden states", _OFF),
-    "enable_return_routed_experts": ("returning routed experts", _OFF),
-    "speculative_adaptive": ("SGLang's adaptive speculation", _OFF),
-    "speculative_use_block_verification": ("block verification", _OFF),
+    "enable_hierarchical_cache": ("the hierarchical cache", UNUSED),
+    "enable_lmcache": ("an external KV cache", UNUSED),
+    "enable_flexkv": ("an external KV cache", UNUSED),
+    "enable_unified_cache_external_linker": ("an external KV cache", UNUSED),
+    "enable_mixed_chunk": ("decoding inside prefill batches", UNUSED),
+    "enable_return_hidden_states": ("returning hidden states", UNUSED),
+    "return_hidden_states_mode": ("returning hidden states", UNUSED),
+    "enable_return_routed_experts": ("returning routed experts", UNUSED),
+    "speculative_adaptive": ("SGLang's adaptive speculation", UNUSED),
+}
+_FEATURES: Features = {
+    **OUTSIDE_OUR_STEPS,
+    "enable_custom_logit_processor": ("custom logit processors", UNUSED),
+    "speculative_use_block_verification": ("block verification", UNUSED),
     "speculative_accept_threshold_single": ("inexact acceptance", (1.0,)),
     "speculative_accept_threshold_acc": ("inexact acceptance", (1.0,)),
 }
@@ -35,12 +40,18 @@ def refuse(what: str, remedy: str) -> UnsupportedError:
     )
 
 
+def first_in_use(args: Any, features: Features) -> str | None:
+    for field, (feature, off) in features.items():
+        if getattr(args, field) not in off:
+            return f"{feature} (--{field.replace('_', '-')})"
+    return None
+
+
 def check_flags(args: Any) -> None:
     from sglang_ddtree.ops.tree import MAX_BUDGET
 
-    for field, (feature, off) in _FEATURES.items():
-        if getattr(args, field) not in off:
-            raise refuse(f"{feature} (--{field.replace('_', '-')})", "Leave that flag out")
+    if feature := first_in_use(args, _FEATURES):
+        raise refuse(feature, "Leave that flag out")
     if args.grammar_backend == "outlines":
         raise refuse("--grammar-backend outlines, which cannot roll back", "Use xgrammar")
     if not 1 <= (budget := args.speculative_num_draft_tokens - 1) <= MAX_BUDGET:
@@ -63,10 +74,14 @@ def check_resolved(args: Any, verify_backend: str) -> None:
         raise refuse("a block that drafts nothing", "Set --speculative-dflash-block-size above 1")
 
 
-def check_target(target: Any) -> None:
+def is_hybrid(target: Any) -> bool:
     from sglang.srt.configs.hybrid_arch import mambaish_config
 
-    if mambaish_config(target) is not None:
+    return mambaish_config(target) is not None
+
+
+def check_target(target: Any) -> None:
+    if is_hybrid(target):
         raise refuse(
             "hybrid linear-attention models, whose state cannot branch", "Serve another model"
         )

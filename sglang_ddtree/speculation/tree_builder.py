@@ -1,5 +1,6 @@
 """From the drafter's hidden states to a tree. This is captured at the end of the draft graph."""
 
+import functools
 from typing import Any
 
 import torch
@@ -22,8 +23,9 @@ class TreeBuilder:
         is_sharded = self._shard is not None and lm_head.tp_size > 1
         self._tp_group = tp_group if is_sharded else None
         self._trees = allocate_tree(max_batch, nodes, block - 1, device)  # graphs write here
+        self.trees = functools.cache(self._first_trees)
 
-    def trees(self, batch: int) -> Tree:
+    def _first_trees(self, batch: int) -> Tree:
         """Valid until the next draft."""
         tokens, parents, depths, log_probs, mask = (part[:batch] for part in self._trees.tensors)
         return Tree(tokens, parents, depths, log_probs, mask, self._trees.max_depth)

@@ -16,26 +16,26 @@ class Window:
     requests: torch.Tensor  # [B], rows of the slot table
     prefix_lens: torch.Tensor  # [B]
     host_lens: torch.Tensor  # [B] on the host: at least the lengths with the block
+    host_total: int
     block_positions: torch.Tensor  # [B, block]
     block_slots: torch.Tensor  # [B, block]
     node_slots: torch.Tensor  # [B, N]
 
     @classmethod
     def of(cls, batch: Any, offsets: torch.Tensor, block: int, nodes: int) -> "Window":
-        """`offsets` counts up to the wider of the two."""
-        requests, lens = batch.req_pool_indices, batch.seq_lens
-        # The lengths may come from the scheduler's stream.
-        lens.record_stream(torch.get_device_module(lens.device).current_stream())
-        positions = lens[:, None] + offsets
+        """`offsets` counts at least to the wider of the two."""
+        requests, lens = batch.req_pool_indices, _lens(batch, block)
+        positions = lens[0][:, None] + offsets[: max(block, nodes)]
         slots = batch.req_to_token_pool.req_to_token[requests[:, None], positions].long()
-        return cls(
-            requests,
-            lens,
-            _host_lens(batch, block),
-            positions[:, :block].contiguous(),
-            slots[:, :block].contiguous(),
-            slots[:, :nodes].contiguous(),
-        )
+        parts = _first(positions, block), _first(slots, block), _first(slots, nodes)
+        return cls(requests, *lens, *parts)
+
+    @classmethod
+    def of_roots(cls, batch: Any) -> "Window":
+        """For a step that drafts nothing."""
+        requests, lens = batch.req_pool_indices, _lens(batch, 1)
+        slots = batch.req_to_token_pool.req_to_token[requests, lens[0]].long()[:, None]
+        return cls(requests, *lens, lens[0][:, None].clone(), slots, slots)
 
     def plan(self, runner: Any, slots: torch.Tensor) -> Any:
         """SGLang's record of what a pass writes and reads."""
@@ -48,8 +48,17 @@ class Window:
         )
 
 
-def _host_lens(batch: Any, block: int) -> torch.Tensor:
+def _first(by_position: torch.Tensor, count: int) -> torch.Tensor:
+    return by_position if by_position.shape[1] == count else by_position[:, :count].contiguous()
+
+
+def _lens(batch: Any, block: int) -> tuple[torch.Tensor, torch.Tensor, int]:
+    lens = batch.seq_lens
+    # The lengths may come from the scheduler's stream.
+    lens.record_stream(torch.get_device_module(lens.device).current_stream())
     # A draft backend that plans on the host makes the scheduler fetch the exact lengths.
     if batch.seq_lens_cpu is not None:
-        return (batch.seq_lens_cpu + block).int()
-    return torch.tensor([request.kv.kv_allocated_len for request in batch.reqs], dtype=torch.int32)
+        on_host = [length + block for length in batch.seq_lens_cpu.tolist()]
+    else:
+        on_host = [request.kv.kv_allocated_len for request in batch.reqs]
+    return lens, torch.tensor(on_host, dtype=torch.int32), sum(on_host)

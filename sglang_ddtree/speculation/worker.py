@@ -13,15 +13,12 @@ from sglang.srt.layers.logprob_processor import compute_spec_logprobs
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.model_executor.model_runner import SamplingPrewarmResult
-from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
-from sglang.srt.speculative.spec_tp_sync import SpecTpSyncSite
-from sglang.srt.speculative.spec_utils import build_grammar_vocab_mask
 
 from sglang_ddtree import ops
 from sglang_ddtree.ops.device import gpu
 from sglang_ddtree.ops.kv_move import KvLayers
-from sglang_ddtree.speculation import sampling, support
+from sglang_ddtree.speculation import sampling, support, verify
 from sglang_ddtree.speculation.drafter import TreeDrafter
 from sglang_ddtree.speculation.host_tree import HostTree, report_steps
 from sglang_ddtree.speculation.penalties import Penalties
@@ -32,9 +29,9 @@ class DDTreeWorker(TreeDrafter):
     def __init__(self, target_worker: Any, **arguments: Any) -> None:
         support.check_runner(target_worker.model_runner)
         super().__init__(target_worker=target_worker, **arguments)
-        self._nodes = self.speculative_num_draft_tokens
-        self._offsets = torch.arange(max(self._nodes, self.block_size), device=self.device)
-        self._penalties = Penalties(self.model_runner.model_config.vocab_size, self.device)
+        widest = max(self.speculative_num_draft_tokens, self.block_size)
+        self._offsets = torch.arange(widest, device=self.device)
+        self.penalties = Penalties(self.model_runner.model_config.vocab_size, self.device)
         if self._offsets.is_cuda:
             gpu(self._offsets.device)  # compiles now, so that a failure stops start-up
 
@@ -69,21 +66,31 @@ class DDTreeWorker(TreeDrafter):
         pp_proxy_tensors: None = None,
     ) -> GenerationBatchResult:
         if not batch.forward_mode.is_decode():
-            self._penalties.start(batch.reqs, batch.sampling_info)
+            self.penalties.start(batch.reqs, batch.sampling_info)
             return super().forward_batch_generation(batch, on_publish, grammar_barrier)
+        return self.step(batch, self.speculative_num_draft_tokens, on_publish, grammar_barrier)[0]
 
-        window = Window.of(batch, self._offsets, self.block_size, self._nodes)
-        tree = self.draft_trees(batch, window)
+    def step(
+        self,
+        batch: Any,
+        width: int,
+        on_publish: Callable[[torch.Tensor], None] | None,
+        grammar_barrier: Callable[[], None] | None,
+    ) -> tuple[GenerationBatchResult, ops.Tree, ops.Accepted]:
+        """Verifies the first `width` nodes of the drafted trees, and returns those whole."""
+        window = Window.of(batch, self._offsets, self.block_size, width)
+        drafted = self.draft_trees(batch, window)
+        tree = _first_nodes(drafted, width)
         # Ahead of the verify pass in the stream, so that the grammars work while it runs.
         host_tree = HostTree(tree) if batch.has_grammar else None
         positions = window.prefix_lens[:, None] + tree.depths
-        verified = self._verify(batch, window, tree, positions)
+        verified = verify.run(self, batch, window, tree.tokens, positions, tree.mask)
 
-        logits = verified.logits_output.next_token_logits.unflatten(0, tree.tokens.shape)
-        self._penalties.apply(batch.reqs, logits, tree, positions)
-        if host_tree is not None:
-            _apply_grammars(batch, logits, host_tree, grammar_barrier)
-        accepted = ops.accept_tree(tree, self._pick(batch, logits))
+        flat_logits = verified.logits_output.next_token_logits
+        logits = flat_logits.unflatten(0, tree.tokens.shape)
+        self.penalties.apply(batch.reqs, logits, tree, positions)
+        verify.apply_grammars(batch, host_tree, grammar_barrier, flat_logits)
+        accepted = ops.accept_tree(tree, self.pick(batch, logits))
         new_lens = window.prefix_lens + accepted.lengths
         if on_publish is not None:
             on_publish(new_lens)
@@ -92,7 +99,7 @@ class DDTreeWorker(TreeDrafter):
         features = verified.logits_output.hidden_states.unflatten(0, tree.tokens.shape)[on_path]
         self._kv_layers.move_accepted(window.node_slots, accepted.path)
         self.extend_draft_cache(window, accepted, features.flatten(0, 1))
-        self._penalties.commit(batch.reqs, tree, accepted)
+        self.penalties.commit(batch.reqs, tree, accepted)
         report_steps(batch.reqs, window.prefix_lens, tree, accepted)
 
         tokens, output = accepted.tokens.view(-1), LogitsProcessorOutput(next_token_logits=None)
@@ -100,7 +107,7 @@ class DDTreeWorker(TreeDrafter):
             output.next_token_logits = logits[on_path].flatten(0, 1)
             compute_spec_logprobs(batch, output, tokens, chain_stride=self.block_size)
             output.next_token_logits = None
-        return GenerationBatchResult(
+        result = GenerationBatchResult(
             logits_output=output,
             next_token_ids=tokens,
             accept_lens=accepted.lengths,
@@ -109,50 +116,23 @@ class DDTreeWorker(TreeDrafter):
                 bonus_tokens=accepted.bonus, new_seq_lens=new_lens
             ),
             can_run_cuda_graph=verified.can_run_cuda_graph,
-            speculative_num_draft_tokens=self._nodes,
+            speculative_num_draft_tokens=width,
             speculative_output_stride=self.block_size,
         )
+        return result, drafted, accepted
 
-    def _verify(
-        self, batch: Any, window: Window, tree: ops.Tree, positions: torch.Tensor
-    ) -> GenerationBatchResult:
-        """The scheduler undoes these changes to `batch`."""
-        verify_input = DFlashVerifyInput(
-            draft_token=tree.tokens.view(-1),
-            positions=positions.view(-1),
-            draft_token_num=self._nodes,
-            custom_mask=tree.mask.view(-1),
-            kv_loc_plan=window.plan(self.model_runner, window.node_slots),
-        )
-        batch.out_cache_loc = window.node_slots.view(-1)
-        batch.seq_lens_cpu, batch.seq_lens_sum = window.host_lens, int(window.host_lens.sum())
-        forward_batch, _ = verify_input.prepare_for_verify(batch, self.target_worker)
-        return self.target_worker.forward_batch_generation(
-            batch=None, forward_batch=forward_batch, is_verify=True, skip_attn_backend_init=True
-        )
-
-    def _pick(self, batch: Any, logits: torch.Tensor) -> torch.Tensor:
-        info = batch.sampling_info
-        if info.logit_bias is not None:
-            logits += info.logit_bias[:, None]
-        picks = sampling.pick_tokens(self.model_runner.sampler, logits, info, batch.return_logprob)
-        sites = SpecTpSyncSite
-        site = sites.DFLASH_ACCEPT_GREEDY if info.is_all_greedy else sites.DFLASH_ACCEPT_SAMPLE
-        return self._tp_sync.sync(site, picks)  # every rank takes the first one's
+    def pick(self, batch: Any, logits: torch.Tensor) -> torch.Tensor:
+        if (bias := batch.sampling_info.logit_bias) is not None:
+            logits += bias[:, None]
+        return sampling.pick_on_all_ranks(self, batch, logits)
 
 
-def _apply_grammars(
-    batch: Any, logits: torch.Tensor, tree: HostTree, barrier: Callable[[], None] | None
-) -> None:
-    allowed = build_grammar_vocab_mask(
-        reqs=batch.reqs,
-        tree=tree,
-        sampling_info=batch.sampling_info,
-        device=logits.device,
-        barrier=barrier,
-    )
-    if allowed is not None:
-        allowed.apply(logits.flatten(0, 1))
+def _first_nodes(tree: ops.Tree, width: int) -> ops.Tree:
+    if width == tree.tokens.shape[1]:
+        return tree
+    tokens, parents, depths, log_probs = (part[:, :width] for part in tree.tensors[:4])
+    mask = tree.mask[:, :width, :width].contiguous()
+    return ops.Tree(tokens.contiguous(), parents, depths, log_probs, mask, tree.max_depth)
 
 
 def _kv_buffers(pool: Any) -> list[torch.Tensor]:

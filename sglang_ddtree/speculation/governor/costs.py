@@ -50,7 +50,9 @@ class Run:
     def is_long_enough(self) -> bool:
         """Short steps are noisy and cheap to repeat; long ones are neither."""
         steps, seconds = len(self.seconds), sum(self.seconds)
-        return steps >= 32 or (steps >= 2 and seconds >= LEAST_RUN_SECONDS * (1 if steps > 2 else 2))
+        return steps >= 32 or (
+            steps >= 2 and seconds >= LEAST_RUN_SECONDS * (1 if steps > 2 else 2)
+        )
 
     def log_time(self) -> tuple[float, float]:
         """Its mean and that mean's variance. One stall, such as a compile, barely moves it."""

@@ -1,0 +1,91 @@
+"""Stands between SGLang's scheduler and its speculative worker."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_observability, get_parallel
+
+from sglang_ddtree.compat import hooks
+from sglang_ddtree.plugin import BACKEND
+from sglang_ddtree.speculation.governor import admin, arguments
+from sglang_ddtree.speculation.governor.costs import Load
+from sglang_ddtree.speculation.governor.dflash_steps import DFlashSteps, TreeSteps
+from sglang_ddtree.speculation.governor.eagle_steps import EagleSteps
+from sglang_ddtree.speculation.governor.graphs import LadderGraphs
+from sglang_ddtree.speculation.governor.ladder import OFF
+from sglang_ddtree.speculation.governor.policy import Policy, Reason
+from sglang_ddtree.speculation.governor.report import Report
+from sglang_ddtree.speculation.governor.stopwatch import Stopwatch
+
+_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+_STEPS = {"DDTREE": TreeSteps, "DFLASH": DFlashSteps, "EAGLE3": EagleSteps}
+
+
+class Governor:
+    def __init__(self, worker: Any, algorithm: str, policy: Policy, graphs: LadderGraphs) -> None:
+        self._policy, self._graphs = policy, graphs
+        self._prefill = worker.forward_batch_generation
+        self._steps = _STEPS[algorithm](worker)
+        self._stopwatch = Stopwatch(policy.ladder, worker.device)
+        self._ranks = get_parallel().tp_group
+        with_metrics = get_observability().enable_metrics and self._ranks.rank_in_group == 0
+        self.report = Report(policy, with_metrics)
+        self._started = time.monotonic()
+
+    def forward(self, batch: Any, **options: Any) -> Any:
+        if not batch.forward_mode.is_decode():
+            self._steps.catch_up()  # this pass may read, or take over, the slots that lag
+            result = self._prefill(batch, **options)
+            self._stopwatch.end_pass()
+            return result
+
+        context = sum(request.kv.kv_committed_len for request in batch.reqs)
+        load = Load(len(batch.reqs), context)
+        # Ranks time their steps differently, and would hang if their widths differed.
+        width, reason = self._ranks.broadcast_object(self._choose(batch, load))
+        self.report.chose(width, reason)
+        resumes = width != OFF and not self._steps.can_draft
+        if resumes:
+            width = OFF
+        self._graphs.select(width)
+        if width == OFF:
+            result, evidence = self._steps.verify_root(batch, resumes, **options), ()
+        else:
+            self._steps.catch_up()
+            result, evidence = self._steps.speculate(batch, width, **options)
+        self._stopwatch.end_step(width, load, evidence)
+        return result
+
+    def _choose(self, batch: Any, load: Load) -> tuple[int, Reason]:
+        now = time.monotonic() - self._started
+        for sample in self._stopwatch.finished():
+            self._policy.observe(now, sample)
+            self.report.spent(sample)
+        return self._policy.choose(now, load)
+
+
+def install_hooks(backend: Any) -> None:
+    """`backend` is the target's, which serves every width."""
+    hooks.wrap(f"{_SCHEDULER}.init_all_cuda_graphs", functools.partial(_start, backend=backend))
+
+
+def _start(original: Callable[[Any], None], scheduler: Any, backend: Any) -> None:
+    worker, ladder = scheduler.draft_worker, arguments.ladder_of(scheduler.server_args)
+    policy = Policy(ladder)
+    graphs = LadderGraphs(ladder, scheduler.tp_worker.model_runner, backend)
+    original(scheduler)
+    with torch.no_grad():
+        graphs.capture()
+    governor = Governor(worker, scheduler.spec_algorithm.name, policy, graphs)
+    worker.forward_batch_generation = governor.forward
+
+    def add_report(original: Callable[..., Any], *args: Any) -> Any:
+        reply = original(*args)
+        reply.internal_state.setdefault(BACKEND, {})["governor"] = governor.report.summary()
+        return reply
+
+    hooks.wrap(f"{_SCHEDULER}.get_internal_state", add_report)
+    admin.install_scheduler_hook(policy)

@@ -1,0 +1,69 @@
+"""The target's CUDA graphs at every width, all captured at start-up."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.model_executor.runner.base_cuda_graph_runner import get_batch_sizes_to_capture
+
+from sglang_ddtree.compat import hooks
+from sglang_ddtree.speculation.governor.ladder import OFF, Ladder
+
+_EXECUTOR = "sglang.srt.model_executor"
+# A graph copies its requests' rows of the slot table: this allows 256 at Kimi's context.
+_SLOT_BYTES = 260 * 2**20
+
+
+class LadderGraphs:
+    """Made before SGLang captures the widest graphs, whose batch sizes it also limits."""
+
+    def __init__(self, ladder: Ladder, runner: Any, backend: Any) -> None:
+        self._ladder, self._runner = ladder, runner
+        self._graphs: dict[int, Any] = {}
+        self._features: torch.Tensor | None = None
+        batch_sizes = functools.partial(get_batch_sizes_to_capture, runner)
+        sizes = batch_sizes()[0]
+        row_bytes = runner.req_to_token_pool.req_to_token[0].nbytes
+        most_when_off = max(_SLOT_BYTES // row_bytes, ladder.max_batch)
+        self._sizes = {width: ladder.graph_sizes(width, sizes) for width in ladder.widths}
+        self._sizes[OFF] = [size for size in sizes if size <= most_when_off] or sizes[:1]
+        self.max_batch = max(sizes[-1] for sizes in self._sizes.values())
+        self._max_tokens = max(width * sizes[-1] for width, sizes in self._sizes.items())
+
+        backend.prepare_for_widths(self.max_batch, self._max_tokens)
+        runner.capture_tail_hooks.append(self._share_features)
+        hooks.wrap(
+            f"{_EXECUTOR}.runner.base_cuda_graph_runner.get_batch_sizes_to_capture", self._limit
+        )
+        hooks.wrap(f"{_EXECUTOR}.model_runner.ModelRunner.max_decode_logits_rows", self._logit_rows)
+
+    def _limit(
+        self, original: Callable[..., Any], runner: Any, width: int = 1, **options: Any
+    ) -> tuple[list[int], list[int]]:
+        widths = self._ladder.widths
+        # A drafter serves every width, and the narrowest takes the largest batches.
+        sizes = self._sizes[widths[1] if runner.is_draft_worker else min(width, widths[-1])]
+        return sizes, [size for size in original(runner, width, **options)[1] if size in sizes]
+
+    def _logit_rows(self, original: Callable[[Any], int], runner: Any) -> int:
+        return max(original(runner), self._max_tokens)
+
+    def _share_features(self, graphs: Any, output: Any, batch: Any, tokens: int) -> None:
+        """Or each graph would keep its own: gigabytes in all, at Kimi's 86 kB a token."""
+        features = output.hidden_states
+        if self._features is None:  # in a warm-up pass, which is not captured
+            self._features = features.new_empty(self._max_tokens, *features.shape[1:])
+        output.hidden_states = self._features[: len(features)].copy_(features)
+
+    def capture(self) -> None:
+        """Widest first, so that the others fit in the memory that it has used."""
+        *narrower, widest = self._ladder.widths
+        first = self._graphs[widest] = self._runner.decode_cuda_graph_runner
+        for width in reversed(narrower):
+            self._graphs[width] = first
+            if hasattr(first, "capture_bs"):  # else graphs are disabled
+                self._graphs[width] = type(first)(self._runner, speculative_num_draft_tokens=width)
+
+    def select(self, width: int) -> None:
+        self._runner.decode_cuda_graph_runner = self._graphs[width]

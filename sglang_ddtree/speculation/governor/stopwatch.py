@@ -1,0 +1,79 @@
+"""Times steps on the device, and fetches what they accepted, without ever waiting for it."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.utils.common import async_d2h
+
+from sglang_ddtree.speculation.governor.costs import Load
+from sglang_ddtree.speculation.governor.ladder import Ladder
+from sglang_ddtree.speculation.governor.policy import Sample
+
+# Nothing when off; else [B] accepted lengths, or DDTree's [B, D + 1] paths and [B, N] log-probs.
+Evidence = tuple[torch.Tensor, ...]
+
+
+class _HostEvent:
+    """A CUDA event's methods, for a CPU, where work is over when its call returns."""
+
+    def record(self) -> None:
+        self._at = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, later: "_HostEvent") -> float:
+        return (later._at - self._at) * 1e3
+
+
+@dataclass(frozen=True)
+class _Lap:
+    start: Any
+    end: Any
+    width: int
+    load: Load
+    evidence: Evidence
+
+
+class Stopwatch:
+    """A step lasts from the end of the pass before to its own, so waiting for the host counts."""
+
+    def __init__(self, ladder: Ladder, device: str) -> None:
+        self._widths, self._on_gpu = ladder.widths, device != "cpu"
+        self._laps: deque[_Lap] = deque()
+        self._last_end: Any = None
+
+    def end_pass(self) -> None:
+        self._last_end = torch.cuda.Event(enable_timing=True) if self._on_gpu else _HostEvent()
+        self._last_end.record()
+
+    def end_step(self, width: int, load: Load, evidence: Evidence) -> None:
+        copy = async_d2h if self._on_gpu else torch.clone
+        start, on_host = self._last_end, tuple(map(copy, evidence))
+        self.end_pass()
+        if start is not None:
+            self._laps.append(_Lap(start, self._last_end, width, load, on_host))
+
+    def finished(self) -> Iterator[Sample]:
+        while self._laps and self._laps[0].end.query():
+            lap = self._laps.popleft()
+            seconds = max(lap.start.elapsed_time(lap.end), 1e-3) / 1e3
+            yield Sample(lap.width, lap.load, seconds, *self._by_band(lap))
+
+    def _by_band(self, lap: _Lap) -> tuple[np.ndarray, ...]:
+        match [tensor.numpy() for tensor in lap.evidence]:
+            case [lengths]:
+                return np.array([lengths.sum() - len(lengths)]), np.array([len(lengths)])
+            case [path, log_probs]:
+                starts = self._widths[:-1]
+                accepted = np.add.reduceat(
+                    np.bincount(path[path > 0], minlength=self._widths[-1]), starts
+                )
+                promised = np.add.reduceat(np.nan_to_num(np.exp(log_probs).sum(0)), starts)
+                return accepted[: self._widths.index(lap.width)], promised
+        return ()

@@ -1,0 +1,152 @@
+"""The governor in the real server: switching changes no answer, and costs the drafter nothing."""
+
+import itertools
+import re
+import urllib.error
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sglang_ddtree.cli import chat
+from sglang_ddtree.speculation.governor.ladder import AUTO, OFF
+from tests import models
+from tests.servers import ON_GPU, SETUPS, assert_greedy, force, generate, governor_of, on
+from tests.test_ddtree_cache import GREEDY, assert_no_slot_is_lost
+
+PROMPTS = chat.held_out_prompts()
+_GOVERNED = [name for name, setup in SETUPS.items() if setup.governed]
+_ROOMY = [name for name in _GOVERNED if name != "ddtree-small-pool"]
+_TRAINED = [name for name in _ROOMY if name != "ddtree-not-mla"]
+
+
+def switching(running):
+    """Every width, between one, two and three steps without speculation."""
+    drafting = governor_of(running)["widths"][1:]
+    pauses = itertools.cycle([[OFF], [OFF] * 2, [OFF] * 3])
+    return {"widths": [w for width in drafting * 2 for w in (width, width, *next(pauses))]}
+
+
+def widths_that_ran(running, before):
+    seconds = governor_of(running)["seconds"]
+    return [int(width) for width in seconds if seconds[width] > before["seconds"][width]]
+
+
+@pytest.fixture
+def released(served):
+    force(served, AUTO)
+    yield served
+    force(served)
+
+
+@on(*_GOVERNED)
+def test_switching_every_few_steps_gives_the_text_of_no_speculation(served, reference):
+    """Answers of different lengths, so that requests come and go while the drafter lags."""
+    asks = list(zip(PROMPTS[8:], (14, 40, 23, 31) * (6 if ON_GPU else 1), strict=False))
+    if served.name == "ddtree-small-pool":
+        asks = [(prompt[:60], tokens) for prompt, tokens in asks]
+    before, rigged = governor_of(served), switching(served)
+    with ThreadPoolExecutor(3) as pool:
+        answers = list(
+            pool.map(lambda ask: chat.ask(served.client, *ask, custom_params=rigged), asks)
+        )
+    assert widths_that_ran(served, before) == before["widths"]
+    for (prompt, tokens), answer in zip(asks, answers, strict=True):
+        assert_greedy(served, prompt, answer.tokens)
+        if not ON_GPU:
+            assert answer.text == chat.ask(reference.client, prompt, tokens).text
+    assert_no_slot_is_lost(served)
+
+
+def steps_for(served, prompt, tokens, widths):
+    params = {**GREEDY, "max_new_tokens": tokens, "custom_params": {"widths": widths}}
+    (reply,) = generate(served, [(prompt, params)])
+    return reply, reply.meta["spec_verify_ct"]
+
+
+@on(*_TRAINED)
+def test_speculation_resumes_with_its_normal_acceptance(served):
+    """After a long pause, in the same request and in one that finds its answer in the cache. Both
+    must take as many steps as after a fresh prefill."""
+    widest, pause, more = governor_of(served)["widths"][-1], 37, 24
+    resumed = cached = fresh = 0
+    for text in PROMPTS[20 : 32 if ON_GPU else 21]:
+        prompt = models.chat_tokens(text)
+        assert_no_slot_is_lost(served)
+        paused, steps = steps_for(served, prompt, pause + more, [OFF] * pause + [widest] * more)
+        resumed += steps - pause
+        turn = prompt + paused.tokens[:pause]
+        assert_no_slot_is_lost(served)
+        steps_for(served, prompt_of_others := prompt[::-1], pause, [widest])  # spoils the slots
+        assert_no_slot_is_lost(served)
+        steps_for(served, prompt, pause + 1, [OFF])
+        reply, steps = steps_for(served, turn, more, [widest])
+        assert reply.meta["cached_tokens"] > len(prompt_of_others)
+        cached += steps
+        assert_no_slot_is_lost(served)
+        fresh += steps_for(served, turn, more, [widest])[1]
+    print(f"{served.name}: {resumed} steps resumed, {cached} from the cache, {fresh} fresh")
+    # EAGLE3 takes one more step without speculation before it drafts.
+    lead_in = (12 if ON_GPU else 1) * ("eagle3" in served.setup.config)
+    assert max(resumed, cached) <= fresh * (1.1 if ON_GPU else 1) + lead_in
+
+
+@on("ddtree", "ddtree-tensor-parallel")
+def test_the_draft_cache_after_a_pause_gives_a_fresh_prefills_tree(served):
+    prompt, pause = models.chat_tokens(PROMPTS[5]), 35
+    widest = governor_of(served)["widths"][-1]
+
+    def tree_at(prompt, place, widths):
+        rigged = {"widths": widths, "ddtree_steps": True}
+        assert_no_slot_is_lost(served)
+        params = {**GREEDY, "max_new_tokens": place + 2, "custom_params": rigged}
+        (reply,) = generate(served, [(prompt, params)])
+        return reply.tokens, reply.meta["ddtree_steps"][place]["probabilities"]
+
+    tokens, after_pause = tree_at(prompt, pause + 1, [OFF] * pause + [widest])
+    _, fresh = tree_at(prompt + tokens[:pause], 1, [widest])
+    assert after_pause[:5] == pytest.approx(fresh[:5], rel=served.setup.rounding)
+
+
+@on("ddtree-tensor-parallel")
+def test_the_first_rank_decides_for_all(released):
+    """Each rank's timings are skewed toward another width."""
+    answer = chat.ask(released.client, PROMPTS[0], 64, ignore_eos=True)
+    assert_greedy(released, PROMPTS[0], answer.tokens)
+    assert answer.steps > 40
+
+
+@on("ddtree", "dflash", "eagle3-tree")
+def test_auto_tries_other_widths_and_changes_no_answer(released):
+    before = governor_of(released)
+    for prompt in PROMPTS[: 32 if ON_GPU else 1]:
+        assert_greedy(released, prompt, chat.ask(released.client, prompt, 64).tokens)
+    after = governor_of(released)
+    assert after["probes"] > before["probes"]
+    assert after["reason"] in ("measured", "probe") and after["forced_width"] == AUTO
+
+
+@on("dflash")
+def test_an_operator_forces_a_width_with_the_admin_key(released, monkeypatch):
+    force(released, OFF)
+    answer = chat.ask(released.client, PROMPTS[0], 12, temperature=0.7, ignore_eos=True)
+    assert answer.steps == 11
+
+    with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
+        force(released, 5)
+    assert b"is 5, but must be 0 (auto), 1 (off) or one of 8." in refusal.value.read()
+    with monkeypatch.context() as patch:
+        patch.delitem(released.server.headers, "Authorization")
+        with pytest.raises(urllib.error.HTTPError, match="401"):
+            force(released, 8)
+
+    state = governor_of(released)
+    assert (state["width"], state["reason"], state["forced_width"]) == (OFF, "forced", OFF)
+    metrics = released.server.call("/metrics")
+
+    def metric(name):
+        return float(re.search(rf"^sglang:ddtree_{name}.* (\S+)$", metrics, re.MULTILINE)[1])
+
+    assert metric("width{") == OFF
+    assert (metric('reason{.*reason="forced"'), metric('reason{.*reason="probe"')) == (1, 0)
+    assert metric("switches_total") == state["switches"] > 0
+    assert metric('width_seconds_total{width="1"') == pytest.approx(state["seconds"]["1"])
