@@ -1,7 +1,7 @@
 """A stand-in for one of Kimi K2.5's eight tensor-parallel ranks, for step times.
 
-It has that rank's shapes, but fewer layers, random bf16 weights, experts picked at random and no
-all-reduce. It says nothing about acceptance or output. Label its figures as a stand-in's.
+It has that rank's shapes, but random bf16 weights, one set of experts for all layers, picked at
+random, and no all-reduce. It says nothing about acceptance or output. Label its figures so.
 """
 
 import json
@@ -10,10 +10,11 @@ from typing import Any
 
 import yaml
 
+from bench import plugins, stand_in_plugin
+from sglang_ddtree.cli.server import Server
+
 LABEL = "Kimi TP8 rank stand-in (random weights)"
 VOCAB = 163_840 // 8
-# Placeholder weights send every token to the same experts, which would make wide steps too cheap.
-ENVIRONMENT = {"SGLANG_SIMULATE_UNIFORM_EXPERTS": "1"}
 
 _SHARED = {
     "dtype": "bfloat16",
@@ -68,7 +69,7 @@ def _target(layers: int) -> dict[str, Any]:
 
 
 def _dflash_drafter(target_layers: int) -> dict[str, Any]:
-    """All six layers of Kimi's, so it weighs more here than beside the real 61."""
+    """All six layers of Kimi's, so it weighs more beside fewer than the real 61."""
     return {
         **_SHARED,
         "architectures": ["DFlashDraftModel"],
@@ -87,24 +88,50 @@ def _dflash_drafter(target_layers: int) -> dict[str, Any]:
     }
 
 
-def write(folder: Path, layers: int) -> Path:
-    """Returns a serve config. There are no weight files: SGLang draws the weights as it starts."""
+def _write_tokenizer(folder: Path) -> None:
+    """A token for each character. Every token has some text, so that every step is streamed."""
+    from tokenizers import Tokenizer, decoders, models
+
+    characters = ["\n", *map(chr, range(32, 127))]
+    characters += map(chr, range(0x4E00, 0x4E00 + VOCAB - len(characters)))
+    vocab = {character: token for token, character in enumerate(characters)}
+    tokenizer = Tokenizer(models.BPE(vocab, merges=[], unk_token="?"))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        "tokenizer_class": "TokenizersBackend",
+        "chat_template": "{% for message in messages %}{{ message['content'] }}{% endfor %}",
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def start(folder: Path, layers: int, flags: list[str], simulate_acceptance: bool = False) -> Server:
+    """There are no weight files: SGLang draws the weights as it starts. Without a flag that names
+    ddtree, the server is stock SGLang."""
     for name, config in (("target", _target(layers)), ("dflash", _dflash_drafter(layers))):
         (folder / name).mkdir(parents=True, exist_ok=True)
         (folder / name / "config.json").write_text(json.dumps(config, indent=1))
+    _write_tokenizer(folder / "target")
+    words = " ".join(flags).lower()
     settings = {
         "model-path": str(folder / "target"),
-        "served-model-name": LABEL,
+        "served-model-name": f"{LABEL}{' with simulated acceptance' * simulate_acceptance}",
         "load-format": "dummy",
-        "skip-tokenizer-init": True,
-        "speculative-algorithm": "DFLASH",
-        "speculative-draft-model-path": str(folder / "dflash"),
         "max-total-tokens": 200_000,
-        "max-running-requests": 4,
-        "cuda-graph-max-bs-decode": 1,
         "disable-prefill-cuda-graph": True,
         "chunked-prefill-size": 8192,
     }
-    path = folder / "stand-in.yaml"
-    path.write_text(yaml.safe_dump(settings))
-    return path
+    if "--speculative-algorithm" in words:
+        settings["speculative-draft-model-path"] = str(folder / "dflash")
+    (folder / "stand-in.yaml").write_text(yaml.safe_dump(settings))
+
+    environment = {
+        **plugins.environment(stand_in_plugin.__name__, folder),
+        "SGLANG_PLUGINS": "stand_in_plugin" + ",ddtree" * ("ddtree" in words),
+        # Placeholder weights send every token to the same experts: wide steps would be too cheap.
+        "SGLANG_SIMULATE_UNIFORM_EXPERTS": "1",
+    }
+    if simulate_acceptance:
+        environment[stand_in_plugin.SIMULATE] = "1"
+        environment["SGLANG_SIMULATE_ACC_LEN"] = str(stand_in_plugin.DFLASH_TOKENS)
+    return Server(str(folder / "stand-in.yaml"), *flags, env=environment)

@@ -20,6 +20,7 @@ from sglang_ddtree.errors import CommandError
 FORMAT_VERSION = 1
 _REPEATS = 3
 _FEW_TOKENS = 8
+_FLAGS = ["--speculative-algorithm", "DFLASH", "--max-running-requests", "1"]
 
 
 class _Client:
@@ -58,10 +59,13 @@ class _Client:
         return statistics.median(times[1:])
 
 
-def _measure(config: Path, backend: str, flags: list[str], steps_only: bool) -> dict[str, float]:
+def _measure(layers: int, backend: str, flags: list[str], steps_only: bool) -> dict[str, float]:
     print(f"starting the stand-in with --attention-backend {backend}", flush=True)
-    flags = ["--attention-backend", *shlex.split(backend), *flags]
-    with Server(str(config), *flags, env=stand_in.ENVIRONMENT) as server:
+    flags = [*_FLAGS, "--attention-backend", *shlex.split(backend), *flags]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        stand_in.start(Path(folder), layers, flags) as server,
+    ):
         server.wait_until_ready()
         client = _Client(server)
         try:
@@ -86,7 +90,7 @@ def main() -> int:
         default=["ddtree", "triton", "flashinfer"],
         help="each may carry SGLang flags of its own, in the same quotes",
     )
-    parser.add_argument("--layers", type=int, default=8, help="each after the first takes 4.2 GB")
+    parser.add_argument("--layers", type=int, default=8, help="of Kimi's 61")
     parser.add_argument("--steps-only", action="store_true", help="skip the first tokens")
     args, flags = parser.parse_known_args()
     if args.layers < 2:
@@ -103,14 +107,12 @@ def main() -> int:
         "flags": flags,
         "milliseconds": times,
     }
-    with tempfile.TemporaryDirectory() as folder:
-        config = stand_in.write(Path(folder), args.layers)
-        for backend in args.backends:
-            try:
-                times[backend] = _measure(config, backend, flags, args.steps_only)
-            except CommandError as error:
-                sys.exit(str(error))
-            (args.out / "steps.json").write_text(json.dumps(results, indent=1) + "\n")
+    for backend in args.backends:
+        try:
+            times[backend] = _measure(args.layers, backend, flags, args.steps_only)
+        except CommandError as error:
+            sys.exit(str(error))
+        (args.out / "steps.json").write_text(json.dumps(results, indent=1) + "\n")
 
     print(f"\n{stand_in.LABEL}, {args.layers} layers, on {results['gpu']}; milliseconds\n")
     print(f"| | {' | '.join(times)} |\n|---|{'--:|' * len(times)}")

@@ -6,7 +6,6 @@ Without it, a test could only hope that the drafter puts a stop or a page edge i
 import dataclasses
 import json
 import os
-from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -17,16 +16,6 @@ UNUSED_TOKEN = 5  # the drafter's mask, which the target never picks
 # Settings that put a CPU server on a GPU's code paths.
 SIMULATED_GRAPHS = {"RIGGING_GRAPHS": str(not torch.cuda.is_available())}
 INTERPRETED_TRITON = {"RIGGING_TRITON": str(not torch.cuda.is_available())}
-
-
-def environment(folder):
-    """Makes a server load this module as it would an installed plugin."""
-    info = folder / "rigging-0.dist-info"
-    info.mkdir(parents=True)
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: rigging\nVersion: 0\n")
-    (info / "entry_points.txt").write_text(f"[sglang.srt.plugins]\nrigging = {__name__}:register\n")
-    search_path = [folder, Path(__file__).parents[1], os.environ.get("PYTHONPATH", "")]
-    return {"PYTHONPATH": os.pathsep.join(map(str, search_path))}
 
 
 def dictate(trees):

@@ -50,7 +50,11 @@ def storages(value, seen):
 def buffers(runner):
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-    batch, nodes, backend = 48, 33, runner.attn_backend
+    from sglang_ddtree.speculation.governor.graphs import LadderGraphs
+    from sglang_ddtree.speculation.governor.ladder import DEFAULT_MAX_BATCH, Ladder
+
+    batch, nodes, backend = 64, 33, runner.attn_backend
+    graphs = LadderGraphs(Ladder.up_to(nodes, True, DEFAULT_MAX_BATCH), runner, backend)
     backend.init_cuda_graph_state(batch, batch * nodes)
     backend.init_forward_metadata(
         SimpleNamespace(
@@ -67,6 +71,7 @@ def buffers(runner):
     plan = allocate_plan((batch, nodes, 8, 262_144), count_partitions(6, 188), "meta")
     return {
         "bytes": sum(own.values()) + (plan.nbytes if backend.step.plan is None else 0),
+        "largest_graph": graphs.max_batch,
         "slots": list(backend.step.slots.shape),
         "mask_cells": backend.verify_mask.buffer.numel(),
     }

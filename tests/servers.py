@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from bench import plugins
 from sglang_ddtree.cli.server import Server
 from tests import models, rigging
 
@@ -56,7 +57,7 @@ class Setup:
             flags += ["--speculative-draft-model-path", str(self.write_drafter(folder / "drafter"))]
         flags += ["--ddtree-governor", "auto" if self.governed else "off"]
         is_rigged = self.governed or self.config == "demo-ddtree"
-        env = rigging.environment(folder / "plugin") if is_rigged else {}
+        env = plugins.environment(rigging.__name__, folder / "plugin") if is_rigged else {}
         server = Server(self.config, *flags, env={**env, **self.env})
         if ADMIN_KEY in flags:
             server.headers["Authorization"] = f"Bearer {ADMIN_KEY}"
@@ -123,7 +124,7 @@ SETUPS = {
     ),
     "ddtree": Setup(
         "demo-ddtree",
-        f"--page-size 16 --random-seed 0 {_PARSERS}",
+        f"--page-size 16 --random-seed 0 --cuda-graph-bs-decode 1 4 8 {_PARSERS}",
         3.0,
         env=rigging.SIMULATED_GRAPHS,
         governed=True,

@@ -29,18 +29,18 @@ def probe(name, config, flags, tmp_path, **env):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def test_buffers_stay_under_512_mb_at_kimis_shape(tmp_path):
+def test_the_whole_ladders_buffers_stay_under_512_mb_at_kimis_shape(tmp_path):
     flags = (
-        "--context-length 262144 --max-running-requests 48 --speculative-num-draft-tokens 33 "
-        "--max-total-tokens 300000"
+        "--context-length 262144 --max-running-requests 512 --speculative-num-draft-tokens 33 "
+        "--max-total-tokens 300000 --cuda-graph-bs-decode 1 64 128 256 512"
     )
     found = probe(
         "buffers", "demo-eagle3", flags, tmp_path, SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN="1"
     )
     print(f"backend buffers: {found['bytes'] / 1e6:.0f} MB")
-    assert found["slots"][0] == 48 and found["slots"][1] >= 262_144
-    assert found["mask_cells"] == 48 * 33 * 33
-    assert 48 * 262_144 * 4 < found["bytes"] < 512e6
+    assert found["slots"][0] == 64 and found["slots"][1] >= 262_144
+    assert (found["largest_graph"], found["mask_cells"]) == (256, 512 * 33 * 33)
+    assert 256 * 262_144 * 4 < found["bytes"] < 512e6
 
 
 def test_kv_scales_apply_once_on_write_and_once_on_read(tmp_path):

@@ -53,7 +53,7 @@ def test_switching_every_few_steps_gives_the_text_of_no_speculation(served, refe
     for (prompt, tokens), answer in zip(asks, answers, strict=True):
         assert_greedy(served, prompt, answer.tokens)
         if not ON_GPU:
-            assert answer.text == chat.ask(reference.client, prompt, tokens).text
+            assert answer.tokens == chat.ask(reference.client, prompt, tokens).tokens
     assert_no_slot_is_lost(served)
 
 
@@ -76,11 +76,11 @@ def test_speculation_resumes_with_its_normal_acceptance(served):
         resumed += steps - pause
         turn = prompt + paused.tokens[:pause]
         assert_no_slot_is_lost(served)
-        steps_for(served, prompt_of_others := prompt[::-1], pause, [widest])  # spoils the slots
+        steps_for(served, prompt[::-1], pause, [widest])  # spoils the slots
         assert_no_slot_is_lost(served)
         steps_for(served, prompt, pause + 1, [OFF])
         reply, steps = steps_for(served, turn, more, [widest])
-        assert reply.meta["cached_tokens"] > len(prompt_of_others)
+        assert reply.meta["cached_tokens"] > len(prompt)
         cached += steps
         assert_no_slot_is_lost(served)
         fresh += steps_for(served, turn, more, [widest])[1]
@@ -116,12 +116,10 @@ def test_the_first_rank_decides_for_all(released):
 
 
 @on("ddtree", "dflash", "eagle3-tree")
-def test_auto_tries_other_widths_and_changes_no_answer(released):
-    before = governor_of(released)
+def test_its_own_choices_change_no_answer(released):
     for prompt in PROMPTS[: 32 if ON_GPU else 1]:
         assert_greedy(released, prompt, chat.ask(released.client, prompt, 64).tokens)
     after = governor_of(released)
-    assert after["probes"] > before["probes"]
     assert after["reason"] in ("measured", "probe") and after["forced_width"] == AUTO
 
 

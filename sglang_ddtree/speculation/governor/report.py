@@ -1,5 +1,6 @@
 """What the governor has done, for /server_info and /metrics."""
 
+import time
 from typing import Any
 
 from sglang_ddtree.speculation.governor.policy import Policy, Reason, Sample
@@ -27,7 +28,7 @@ class Report:
         self._seconds = dict.fromkeys(widths, 0.0)
         self._choice: tuple[int, Reason] | None = None
         self._settled = widths[-1]
-        self._switches = 0
+        self._switches, self._switched_at = 0, time.monotonic()
         self.chose(widths[-1], Reason.MEASURED)
 
     def chose(self, width: int, reason: Reason) -> None:
@@ -36,7 +37,7 @@ class Report:
         self._choice = width, reason
         switched = reason is not Reason.PROBE and width != self._settled
         if switched:
-            self._settled = width
+            self._settled, self._switched_at = width, time.monotonic()
             self._switches += 1
         if self._metrics:
             self._metrics.width.set(width)
@@ -55,10 +56,12 @@ class Report:
         return {
             "width": width,
             "reason": reason.value,
+            "settled_width": self._settled,
             "widths": list(self._seconds),
             "forced_width": self._policy.forced,
             "max_batch": self._policy.ladder.max_batch,
             "switches": self._switches,
+            "seconds_since_switch": time.monotonic() - self._switched_at,
             "probes": self._policy.probes,
             "seconds": {str(width): seconds for width, seconds in self._seconds.items()},
         }

@@ -1,0 +1,99 @@
+"""A user's own prompts: lines of text, JSON lines or a ShareGPT list."""
+
+import codecs
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from sglang_ddtree.errors import CommandError
+
+Messages = list[dict[str, Any]]  # a chat that ends with a user's turn
+
+_TEXT_KEYS = ("prompt", "text", "question")
+_CHAT_KEYS = ("messages", "conversations", "conversation")
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant"}
+
+
+def read(path: Path) -> list[Messages]:
+    text = _decode(path)
+    # Not `splitlines`, because a prompt may hold U+2028.
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    numbered = {f"line {number}": line for number, line in enumerate(lines, 1) if line.strip()}
+    if not numbered:
+        raise CommandError(f"{path} holds no prompt")
+    records: dict[str, Any] = numbered
+    if _is_json(path, text.lstrip()):
+        records = _parse(path, "\n".join(lines), numbered)
+
+    chats = [_chat(record, f"{place} of {path}") for place, record in records.items()]
+    if not any(chats):
+        raise CommandError(f"{path} holds no prompt")
+    if skipped := chats.count([]):  # ShareGPT has many
+        print(f"{path}: left out {skipped} without a user's turn", file=sys.stderr)
+    return [chat for chat in chats if chat]
+
+
+def _decode(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise CommandError(f"cannot read {path}: {error.strerror}") from error
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise CommandError(f"line {line} of {path} is not UTF-8 text") from error
+
+
+def _is_json(path: Path, start: str) -> bool:
+    if (suffix := path.suffix.lower()) in (".txt", ".json", ".jsonl", ".ndjson"):
+        return suffix != ".txt"
+    return "".join(start[:64].split()).startswith(('{"', "[{", '["'))
+
+
+def _parse(path: Path, text: str, lines: dict[str, str]) -> dict[str, Any]:
+    """One JSON document, or one on each line."""
+    try:
+        whole = json.loads(text)
+    except json.JSONDecodeError as error:
+        first_line = next(iter(lines.values())).strip()
+        # A first line that only opens a bracket starts one document over many lines.
+        if error.msg != "Extra data" and (first_line[0] == "[" or first_line == "{"):
+            raise CommandError(f"line {error.lineno} of {path} is not JSON: {error.msg}") from error
+    else:
+        if isinstance(whole, list):
+            return {f"entry {number}": record for number, record in enumerate(whole, 1)}
+        return {next(iter(lines)): whole}
+    records = {}
+    for place, line in lines.items():
+        try:
+            records[place] = json.loads(line.lstrip("\ufeff"))  # as `cat` joins files
+        except json.JSONDecodeError as error:
+            raise CommandError(f"{place} of {path} is not JSON: {error.msg}") from error
+    return records
+
+
+def _chat(record: Any, place: str) -> Messages:
+    """Up to the last user's turn. Empty if there is none."""
+    if isinstance(record, dict):
+        keys = [key for key in (*_CHAT_KEYS, *_TEXT_KEYS) if record.get(key) is not None]
+        record = record[keys[0]] if keys else None
+    if isinstance(record, str):
+        return [{"role": "user", "content": record}] if record.strip() else []
+    if not isinstance(record, list):
+        raise CommandError(f"{place} has no text under {', '.join(_TEXT_KEYS + _CHAT_KEYS[:2])}")
+    turns = [_turn(turn, place) for turn in record]
+    while turns and turns[-1]["role"] != "user":
+        turns.pop()
+    return turns
+
+
+def _turn(turn: Any, place: str) -> dict[str, Any]:
+    match turn:
+        case {"role": str()}:
+            return dict(turn)
+        case {"from": str(speaker), "value": str(text)}:
+            return {"role": _ROLES.get(speaker, speaker), "content": text}
+    raise CommandError(f"{place} has a turn with neither role and content, nor from and value")
