@@ -15,7 +15,7 @@ from tests.servers import ON_GPU, on
 _ONE_RANK, _ANY_RANKS = on("ddtree"), on("ddtree", "ddtree-tensor-parallel")
 
 PROMPTS = chat.held_out_prompts()
-END, THINK_END, TOOL_MARKERS = 4, 1018, range(1019, 1024)
+END, THINK_END, CALLS_BEGIN, CALLS_END = 4, 1018, 1019, 1020
 SCHEMA = {
     "type": "object",
     "properties": {"name": {"enum": ["self", "path"]}, "strict": {"type": "boolean"}},
@@ -34,10 +34,14 @@ def cases(reference):
     json_format = {"type": "json_schema", "json_schema": {"name": "file", "schema": SCHEMA}}
     # The model knows neither JSON nor Kimi's markers. Biases keep it short and end its reasoning.
     vocab = range(len(models.tokenizer()))
-    blanks = {token: -6 for token in vocab if models.tokenizer().decode(token).isspace()}
+    texts = dict(enumerate(map(models.tokenizer().decode, vocab)))
+    blanks = {token: -6 for token in vocab if texts[token].isspace()}
+    # Or rounding could make it spell a marker out, or count a call's index up for ever.
+    plain = range(END + 1, THINK_END)
+    detours = {token: -40 for token in plain if texts[token].isdigit() or "<" in texts[token]}
     agent = {
         "chat_template_kwargs": {"thinking": True},
-        "logit_bias": {**blanks, THINK_END: 20, **dict.fromkeys(TOOL_MARKERS, 19)},
+        "logit_bias": {**blanks, **detours, THINK_END: 20, CALLS_BEGIN: 16, CALLS_END: 12},
         "presence_penalty": 2,
         "max_tokens": 128,
     }
@@ -207,7 +211,7 @@ def test_streams_carry_the_same_reasoning_text_and_tool_calls(served, expected, 
     ]
     # A stream shows no logprobs to excuse a near-tie by.
     assert len(different) <= (len(replies) // 3 if ON_GPU else 0), different
-    assert replies[-1]["calls"] or ON_GPU
+    assert replies[-1]["calls"]
 
 
 @_ONE_RANK
