@@ -118,7 +118,9 @@ class Endpoint:
 
 
 async def _read_events(stream: Any, reply: Reply, on_text: Callable[[], None] | None) -> None:
-    lengths, counted, usage, has_ended = [], [], None, False
+    lengths: list[int] = []
+    counted: list[Any] = []
+    usage, has_ended = None, False
     async for line in stream:
         data = line.removeprefix(b"data:").strip()
         if not line.startswith(b"data:") or data == b"[DONE]":

@@ -169,8 +169,8 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
             started = {name: _start(servers[name], stack) for name in group}
             for server in filter(None, started.values()):  # one that is starting slows the others
                 server.wait_until_ready()
-            for name, server in started.items():
-                asyncio.run(_measure(name, server.url if server else servers[name], args, results))
+            for name, own in started.items():
+                asyncio.run(_measure(name, own.url if own else servers[name], args, results))
     return results
 
 

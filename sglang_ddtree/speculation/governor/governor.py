@@ -18,17 +18,17 @@ from sglang_ddtree.speculation.governor.graphs import LadderGraphs
 from sglang_ddtree.speculation.governor.ladder import OFF
 from sglang_ddtree.speculation.governor.policy import Policy, Reason
 from sglang_ddtree.speculation.governor.report import Report
-from sglang_ddtree.speculation.governor.stopwatch import Stopwatch
+from sglang_ddtree.speculation.governor.stopwatch import Evidence, Stopwatch
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
-_STEPS = {"DDTREE": TreeSteps, "DFLASH": DFlashSteps, "EAGLE3": EagleSteps}
+_STEPS: dict[str, Any] = {"DDTREE": TreeSteps, "DFLASH": DFlashSteps, "EAGLE3": EagleSteps}
 
 
 class Governor:
     def __init__(self, worker: Any, algorithm: str, policy: Policy, graphs: LadderGraphs) -> None:
         self._policy, self._graphs = policy, graphs
         self._prefill = worker.forward_batch_generation
-        self._steps = _STEPS[algorithm](worker)
+        self._steps: DFlashSteps | EagleSteps = _STEPS[algorithm](worker)
         self._stopwatch = Stopwatch(policy.ladder, worker.device)
         self._ranks = get_parallel().tp_group
         with_metrics = get_observability().enable_metrics and self._ranks.rank_in_group == 0
@@ -51,8 +51,9 @@ class Governor:
         if resumes:
             width = OFF
         self._graphs.select(width)
+        evidence: Evidence = ()
         if width == OFF:
-            result, evidence = self._steps.verify_root(batch, resumes, **options), ()
+            result = self._steps.verify_root(batch, resumes, **options)
         else:
             self._steps.catch_up()
             result, evidence = self._steps.speculate(batch, width, **options)
