@@ -1,5 +1,6 @@
 """The server set-ups under test. They run on the GPU if there is one, else on the CPU."""
 
+import itertools
 import shlex
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ import torch
 
 from bench import plugins
 from sglang_ddtree.cli.server import Server
+from sglang_ddtree.speculation.governor.ladder import OFF
 from tests import models, rigging
 
 ON_GPU = torch.cuda.is_available()
@@ -196,6 +198,13 @@ def force(running, width=None):
     width = governor_of(running)["widths"][-1] if width is None else width
     body = {"server_args": {"ddtree_width": width}}
     assert running.server.call("/set_internal_state", body) == [True]
+
+
+def switching(running):
+    """`custom_params` for every width, between one, two and three steps without speculation."""
+    drafting = governor_of(running)["widths"][1:]
+    pauses = itertools.cycle([[OFF], [OFF] * 2, [OFF] * 3])
+    return {"widths": [w for width in drafting * 2 for w in (width, width, *next(pauses))]}
 
 
 def assert_greedy(served, prompt, tokens):

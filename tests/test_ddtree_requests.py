@@ -10,7 +10,7 @@ import pytest
 
 from sglang_ddtree.cli import chat
 from tests import models, rigging
-from tests.servers import ON_GPU, on
+from tests.servers import ON_GPU, on, switching
 
 _ONE_RANK, _ANY_RANKS = on("ddtree"), on("ddtree", "ddtree-tensor-parallel")
 
@@ -183,8 +183,9 @@ def assert_same_answers_and_logprobs(served, replies, expected):
 
 
 @_ONE_RANK
-def test_greedy_answers_are_the_same_with_the_drafters_trees(served, expected):
-    replies = send_together(served, send, [case for case, _ in expected.values()])
+def test_greedy_answers_are_the_same_with_the_drafters_trees_at_changing_widths(served, expected):
+    rigged = {"custom_params": switching(served)}
+    replies = send_together(served, send, [{**case, **rigged} for case, _ in expected.values()])
     assert_same_answers_and_logprobs(served, replies, expected)
 
 

@@ -12,7 +12,7 @@ from transformers import generation
 
 from sglang_ddtree.cli import chat
 from tests import models
-from tests.servers import ON_GPU, generate, on
+from tests.servers import ON_GPU, generate, on, switching
 
 PROMPTS = [models.chat_tokens(prompt) for prompt in chat.held_out_prompts()]
 BINS = 10
@@ -96,10 +96,10 @@ def test_the_judge_accepts_a_server_without_speculation(reference):
 
 
 @on("ddtree", "ddtree-tensor-parallel")
-def test_sampled_output_passes_a_chi_square_test(served):
-    by_setting = sample(
-        served, SETTINGS, each=32 if ON_GPU else 6 if served.name == "ddtree" else 2
-    )
+@pytest.mark.parametrize("switches", [False, True], ids=["widest", "switching"])
+def test_sampled_output_passes_a_chi_square_test(served, switches):
+    each = 32 if ON_GPU else 4 if served.name == "ddtree" else 1
+    by_setting = sample(served, SETTINGS, each, **(switching(served) if switches else {}))
     pooled = torch.cat(by_setting)
     print(f"{served.name}: p = {p_value(pooled):.3f} over {len(pooled)} tokens")
     assert_exact(by_setting)

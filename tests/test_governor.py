@@ -1,6 +1,5 @@
 """The governor in the real server: switching changes no answer, and costs the drafter nothing."""
 
-import itertools
 import re
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
@@ -10,20 +9,13 @@ import pytest
 from sglang_ddtree.cli import chat
 from sglang_ddtree.speculation.governor.ladder import AUTO, OFF
 from tests import models
-from tests.servers import ON_GPU, SETUPS, assert_greedy, force, generate, governor_of, on
+from tests.servers import ON_GPU, SETUPS, assert_greedy, force, generate, governor_of, on, switching
 from tests.test_ddtree_cache import GREEDY, assert_no_slot_is_lost
 
 PROMPTS = chat.held_out_prompts()
 _GOVERNED = [name for name, setup in SETUPS.items() if setup.governed]
 _ROOMY = [name for name in _GOVERNED if name != "ddtree-small-pool"]
 _TRAINED = [name for name in _ROOMY if name != "ddtree-not-mla"]
-
-
-def switching(running):
-    """Every width, between one, two and three steps without speculation."""
-    drafting = governor_of(running)["widths"][1:]
-    pauses = itertools.cycle([[OFF], [OFF] * 2, [OFF] * 3])
-    return {"widths": [w for width in drafting * 2 for w in (width, width, *next(pauses))]}
 
 
 def widths_that_ran(running, before):
