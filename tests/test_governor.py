@@ -60,6 +60,15 @@ def test_speculation_resumes_with_its_normal_acceptance(served):
     """After a long pause, in the same request and in one that finds its answer in the cache. Both
     must take as many steps as after a fresh prefill."""
     widest, pause, more = governor_of(served)["widths"][-1], 37, 24
+    # EAGLE3 may take one more step before it drafts, which shifts all of its drafts by a token.
+    delays = (0, 1) if "eagle3" in served.setup.config else (0,)
+
+    def from_a_fresh_prefill(prompt, answer, delay):
+        assert_no_slot_is_lost(served)
+        return (
+            delay + steps_for(served, prompt + answer[: pause + delay], more - delay, [widest])[1]
+        )
+
     resumed = cached = fresh = 0
     for text in PROMPTS[20 : 32 if ON_GPU else 21]:
         prompt = models.chat_tokens(text)
@@ -74,12 +83,9 @@ def test_speculation_resumes_with_its_normal_acceptance(served):
         reply, steps = steps_for(served, turn, more, [widest])
         assert reply.meta["cached_tokens"] > len(prompt)
         cached += steps
-        assert_no_slot_is_lost(served)
-        fresh += steps_for(served, turn, more, [widest])[1]
+        fresh += max(from_a_fresh_prefill(prompt, paused.tokens, delay) for delay in delays)
     print(f"{served.name}: {resumed} steps resumed, {cached} from the cache, {fresh} fresh")
-    # EAGLE3 takes one more step without speculation before it drafts.
-    lead_in = (12 if ON_GPU else 1) * ("eagle3" in served.setup.config)
-    assert max(resumed, cached) <= fresh * (1.1 if ON_GPU else 1) + lead_in
+    assert max(resumed, cached) <= fresh * (1.05 if ON_GPU else 1)
 
 
 @on("ddtree", "ddtree-tensor-parallel")
