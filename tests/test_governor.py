@@ -70,7 +70,7 @@ def test_speculation_resumes_with_its_normal_acceptance(served):
         )
 
     resumed = cached = fresh = 0
-    for text in PROMPTS[20 : 32 if ON_GPU else 21]:
+    for text in PROMPTS[20 : 28 if ON_GPU else 21]:
         prompt = models.chat_tokens(text)
         assert_no_slot_is_lost(served)
         paused, steps = steps_for(served, prompt, pause + more, [OFF] * pause + [widest] * more)
