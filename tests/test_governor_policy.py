@@ -133,6 +133,18 @@ def test_it_settles_within_2_seconds_as_users_come_and_go(seed):
         assert (settled(steps)[0] == OFF) == (requests == 64)
 
 
+@pytest.mark.parametrize("stalls", [(600, 100, 20), (5, 5, 5, 5, 5, 5), (100, 20, 600, 1, 5)])
+def test_a_cold_start_misleads_it_about_nothing(stalls):
+    """SGLang's warm-up request compiles kernels, and its answer drafts badly."""
+    machine = Machine(tiny_model, 0, luck=0.05)
+    for stall in stalls:
+        machine.cost = lambda width, load, stall=stall: stall * tiny_model(width, load)
+        machine.step(Load(1, 10))
+    machine.cost, machine.luck, machine.now = tiny_model, 1.0, machine.now + 60
+    machine.hold(1, 1)
+    assert machine.efficiency(machine.hold(2, 1)) > 0.95
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_it_does_not_flap_where_on_and_off_tie(seed):
     machine = Machine(lambda width, load: 0.01 * TOKENS[width], seed, CHAIN)

@@ -48,14 +48,17 @@ class Run:
 
     @property
     def is_long_enough(self) -> bool:
-        """Short steps are noisy and cheap to repeat; long ones are neither."""
-        steps, seconds = len(self.seconds), sum(self.seconds)
-        return steps >= 32 or (
-            steps >= 2 and seconds >= LEAST_RUN_SECONDS * (1 if steps > 2 else 2)
-        )
+        """Short steps are noisy and cheap to repeat; long ones are neither. Stalls, as when a
+        kernel compiles, do not agree with one another, and do not count."""
+        if len(self.seconds) < 2:
+            return False
+        middle = statistics.median_low(self.seconds)
+        steps = sum(abs(math.log(seconds / middle)) <= _OUTLIER for seconds in self.seconds)
+        is_long = steps * middle >= LEAST_RUN_SECONDS * (1 if steps > 2 else 2)
+        return len(self.seconds) >= 32 or (is_long and 2 * steps > len(self.seconds))
 
     def log_time(self) -> tuple[float, float]:
-        """Its mean and that mean's variance. One stall, such as a compile, barely moves it."""
+        """Its mean and that mean's variance. One stall barely moves it."""
         logs = np.log(self.seconds)
         middle = statistics.median_low(logs)
         logs = logs.clip(middle - _OUTLIER, middle + _OUTLIER)

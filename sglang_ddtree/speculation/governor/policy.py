@@ -17,6 +17,7 @@ _EXPLORE_GAIN = 0.05  # that a width could have, at a load where it is little kn
 _EXPLORATIONS = 2
 _PROBE_EVERY_SECONDS = 2.0
 _PROBE_STEPS = 4
+_PAUSE_SECONDS = 2.0  # steps further apart than this are not compared
 # The share of its time that the server may lose to probing its closest rival, and each other.
 _RIVAL_SHARE, _OUTSIDER_SHARE = 0.008, 0.001
 
@@ -59,9 +60,10 @@ class Policy:
     def observe(self, now: float, sample: Sample) -> None:
         if sample.accepted is not None and sample.promised is not None:
             self._acceptance.learn(now, sample.load.requests, sample.accepted, sample.promised)
+        has_paused = now - sample.seconds - self._seen_at.max() > _PAUSE_SECONDS
         self._seen_at[self._rung_of[sample.width]] = now
         run = self._run
-        if run is None or not run.load.is_like(sample.load):
+        if run is None or has_paused or not run.load.is_like(sample.load):
             self._baseline, run = None, Run(sample.width, sample.load)
         elif run.width != sample.width:
             self._baseline = run if run.is_long_enough else None
