@@ -47,9 +47,16 @@ def progress(row: Row) -> str:
     return f"{_series(row)}; {_load(row)}, {row['users']} users: {rate} tok/s{failed}"
 
 
+def _settled(row: Row) -> str:
+    if row.get("forced_width"):
+        return f"forced to {row['forced_width']}"
+    if "settled_width" in row:
+        return f"{row['settled_width']} after {row['settled_after_s']:.1f} s"
+    return ""
+
+
 def _columns(row: Row, best: float) -> dict[str, str]:
     rate, by_chunks = row["tokens_per_second"], row["steps_from"] == "chunks"
-    settled = row["width"] in (None, AUTO) and "settled_width" in row
     return {
         "users": str(row["users"]),
         "server": _series(row),
@@ -61,9 +68,7 @@ def _columns(row: Row, best: float) -> dict[str, str]:
         "token ms, p50 / p99": _pair(row["token_ms"], ".2f"),
         "tokens a step": "~" * (by_chunks and rate is not None)
         + _cell(row["tokens_per_step"], ".2f"),
-        "settled": f"{row['settled_width']} after {row['settled_after_s']:.1f} s"
-        if settled
-        else "",
+        "settled": _settled(row),
         "failed": f"{row['failed']} of {row['requests']}" if row["failed"] else "0",
     }
 
@@ -89,6 +94,9 @@ def markdown(results: Results) -> str:
     if any(row["steps_from"] == "chunks" for row in results["rows"]):
         lines += ["", "~ The server gave no count of steps, so these are tokens a streamed chunk."]
     for row in results["rows"]:
+        if not row["failed"] and row["most_streaming"] < row["users"]:
+            at_once = f"{row['most_streaming']} of {row['users']} users"
+            lines.append(f"QUEUED, {_series(row)}; {_load(row)}: only {at_once} ran at once")
         for failure, count in row["failures"].items():
             lines.append(f"FAILED {count}x, {_series(row)}, {row['users']} users: {failure}")
     return "\n".join([*lines, ""])

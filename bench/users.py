@@ -105,6 +105,7 @@ async def run(
 
     row = summarise(replies, users, start, end)
     if governor is not None:
+        row["forced_width"] = governor["forced_width"]
         row["settled_width"] = governor["settled_width"]
         row["settled_after_s"] = max(waited - governor["seconds_since_switch"], 0)
     return row

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from aiohttp import web
 
-from bench import prompt_files, serving, stand_in_plugin, users
+from bench import prompt_files, serving, serving_report, stand_in_plugin, users
 from bench.endpoint import Reply
 from sglang_ddtree.errors import CommandError
 from tests.servers import ADMIN_KEY, governor_of, on
@@ -126,7 +126,7 @@ def test_another_vendors_failures_are_counted_and_shown(other_vendor, tmp_path, 
 
 
 @on("dflash")
-def test_it_sweeps_a_governors_widths_and_puts_it_back(served, tmp_path):
+def test_it_sweeps_a_governors_widths_and_puts_it_back(served, tmp_path, capsys):
     flags = f"{served.server.url} --users 2 --contexts 200 --widths 8 off --max-tokens 400"
     with pytest.raises(SystemExit, match="set_internal_state gave 401"):
         run(tmp_path, flags)
@@ -135,6 +135,12 @@ def test_it_sweeps_a_governors_widths_and_puts_it_back(served, tmp_path):
     assert chain["tokens_per_step"] > 1.3 and off["tokens_per_step"] == 1
     assert (chain["steps_from"], chain["most_streaming"]) == ("server", 2)
     assert chain["prompt_tokens"] == pytest.approx(200, rel=0.25)
+    shown = capsys.readouterr().out
+    assert "forced to 8" in shown and "QUEUED" not in shown
+
+    results = json.loads((tmp_path / "serving.json").read_text())
+    results["rows"][0]["users"] = 3
+    assert "only 2 of 3 users ran at once" in serving_report.markdown(results)
 
 
 @pytest.mark.parametrize("is_greedy", [True, False])
