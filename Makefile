@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/sglang-ddtree demo
 
 test: .venv/installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from sglang_ddtree.cli import chat
 from tests.models import TARGET
@@ -14,10 +15,22 @@ from tests.servers import ON_GPU, SETUPS, force
 def pytest_configure():
     search_path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
+    if not ON_GPU:  # several processes share two cores, where waiting threads would spin
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
 
 
 def _setup_of(item):
     return getattr(item, "callspec", SimpleNamespace(params={})).params.get("served")
+
+
+def pytest_itemcollected(item):
+    # One of xdist's workers has all the servers, and the other takes file after file.
+    item.add_marker(
+        pytest.mark.xdist_group(
+            "servers" if "start" in item.fixturenames or _setup_of(item) else item.path.stem
+        )
+    )
 
 
 @pytest.hookimpl(trylast=True)
