@@ -1,7 +1,6 @@
 """Time the verify kernel and the tree kernels beside their peers, and check every output."""
 
 import argparse
-import functools
 import json
 import sys
 from dataclasses import asdict
@@ -11,33 +10,21 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python bench/kernels.py`
 
 from bench import kernel_report, machine, tree_kernels
-from bench.contenders import OURS, PEERS, AbsentError, Contender, plan_ours
-from bench.problem import GRID, Problem, Shape
-from bench.timing import Roofline, microseconds_each
+from sglang_ddtree.measure.contenders import OURS, PEERS, AbsentError, Contender, measure, plan_ours
+from sglang_ddtree.measure.problem import GRID, Problem, Shape
+from sglang_ddtree.measure.timing import Roofline, microseconds_each
 
 FORMAT_VERSION = 1
-MAX_ERROR = 1e-2
-
-
-def _measure(contender: Contender, problem: Problem) -> dict[str, Any]:
-    exact = problem.exact_tree if contender.takes_tree else problem.exact_chain
-    results = []
-    for layer in contender.settings(problem):
-        out = layer(problem.pools[0]).double().view_as(exact)
-        error = float((out - exact).norm() / exact.norm())
-        us = microseconds_each([functools.partial(layer, pool) for pool in problem.pools])
-        results.append({"us": us, "error": error, "accurate": error < MAX_ERROR})
-    return min(results, key=lambda result: result["us"])
 
 
 def _measure_row(shape: Shape, peers: list[Contender], absent: dict[str, str]) -> dict[str, Any]:
     problem = Problem(shape)
-    kernels = {OURS.name: _measure(OURS, problem)}
+    kernels = {OURS.name: measure(OURS, problem)}
     for peer in peers:
         if peer.name in absent:
             continue
         try:
-            kernels[peer.name] = _measure(peer, problem)
+            kernels[peer.name] = measure(peer, problem)
         except AbsentError as reason:
             absent[peer.name] = str(reason)
         except Exception as error:  # such as a tile too large for this GPU; the run goes on

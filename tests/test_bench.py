@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from bench import budget_report, budgets, kernel_report, tree_kernels
-from bench.problem import GRID
+from sglang_ddtree.measure.problem import GRID
 from tests import simulation
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from bench.problem import Shape
+from sglang_ddtree.measure.problem import Shape
 
 _REPLAYS = 7
 

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
-from bench.problem import PAGE, SM_SCALE, Problem
 from sglang_ddtree import ops
+from sglang_ddtree.measure.problem import PAGE, SM_SCALE, Problem
+from sglang_ddtree.measure.timing import microseconds_each
 
+MAX_ERROR = 1e-2
 Layer = Callable[[torch.Tensor], torch.Tensor]  # from a pool to the output
 
 
@@ -23,6 +25,17 @@ class Contender:
     name: str
     takes_tree: bool  # the others run a chain of as many nodes
     settings: Callable[[Problem], Iterator[Layer]]  # the fastest setting counts
+
+
+def measure(contender: Contender, problem: Problem) -> dict[str, Any]:
+    exact = problem.exact_tree if contender.takes_tree else problem.exact_chain
+    results = []
+    for layer in contender.settings(problem):
+        out = layer(problem.pools[0]).double().view_as(exact)
+        error = float((out - exact).norm() / exact.norm())
+        us = microseconds_each([functools.partial(layer, pool) for pool in problem.pools])
+        results.append({"us": us, "error": error, "accurate": error < MAX_ERROR})
+    return min(results, key=lambda result: result["us"])
 
 
 def _import(*names: str) -> Any:
@@ -114,8 +127,9 @@ def _flashmla(p: Problem) -> Iterator[Layer]:
 
 
 OURS = Contender("ddtree", True, _ours)
+TRITON = Contender("triton", True, _triton)
 PEERS = [
-    Contender("triton", True, _triton),
+    TRITON,
     Contender("fa2", False, functools.partial(_flashinfer, "fa2")),
     Contender("fa3", False, functools.partial(_flashinfer, "fa3")),
     Contender("flashmla", False, _flashmla),

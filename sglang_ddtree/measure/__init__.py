@@ -1,0 +1,1 @@
+"""Checks and times the verify kernel beside its peers, for the doctor and the benchmarks."""
