@@ -50,9 +50,11 @@ def _register_backend() -> None:
 
 
 def _register_argument_hooks() -> None:
+    from sglang_ddtree import ranks
     from sglang_ddtree.attention import arguments
 
     arguments.register_hooks()
+    ranks.register_hooks()
 
 
 def _register_algorithm() -> None:

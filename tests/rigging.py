@@ -6,6 +6,7 @@ Without it, a test could only hope that the drafter puts a stop or a page edge i
 import dataclasses
 import json
 import os
+import sys
 from types import SimpleNamespace
 
 import torch
@@ -16,6 +17,7 @@ UNUSED_TOKEN = 5  # the drafter's mask, which the target never picks
 # Settings that put a CPU server on a GPU's code paths.
 SIMULATED_GRAPHS = {"RIGGING_GRAPHS": str(not torch.cuda.is_available())}
 INTERPRETED_TRITON = {"RIGGING_TRITON": str(not torch.cuda.is_available())}
+OLD_KIMI = {"RIGGING_OLD_KIMI": "True"}  # as before SGLang let a drafter into Kimi's wrapper
 
 
 def dictate(trees):
@@ -57,6 +59,8 @@ def register():
         hooks.wrap(f"{governor}.governor.Governor._choose", _dictate_widths)
         hooks.wrap(f"{governor}.policy.Policy.observe", _skew_timings)
 
+    if "RIGGING_OLD_KIMI" in os.environ and "sglang.srt.managers.scheduler" in sys.modules:
+        hooks.wrap("sglang_ddtree.patches.selection.apply_wanted", _remove_kimis_methods)
     governor = "sglang_ddtree.speculation.governor"
     hooks.wrap("sglang_ddtree.speculation.scheduling.install_hooks", rig_worker)
     hooks.wrap(
@@ -66,6 +70,16 @@ def register():
             hooks.wrap(f"{governor}.governor.install_hooks", rig_governor),
         ),
     )
+
+
+def _remove_kimis_methods(original, server_args):
+    from sglang.srt.models.kimi_k25 import KimiK25ForConditionalGeneration
+
+    from sglang_ddtree.patches import kimi_drafting
+
+    for name in kimi_drafting.METHODS:
+        delattr(KimiK25ForConditionalGeneration, name)
+    return original(server_args)
 
 
 def _use_triton_as_on_a_gpu():

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from bench import plugins
+from sglang_ddtree import ranks
 from sglang_ddtree.cli.server import Server
 from sglang_ddtree.speculation.governor.ladder import OFF
-from tests import models, rigging
+from tests import kimi, models, rigging
 
 ON_GPU = torch.cuda.is_available()
 CONTEXT = 640
@@ -35,6 +36,7 @@ class Setup:
     env: dict = field(default_factory=dict)
     needs: str | None = None  # "gpu" or "cpu"
     general: bool = True  # else only the tests that name it use it
+    as_kimi: bool = False  # the bundled target, inside Kimi K2.5's wrapper
     governed: bool = False  # and forced to its widest, unless a test says otherwise
 
     @property
@@ -54,12 +56,14 @@ class Setup:
 
     def start(self, folder):
         model = self.write_model(folder / "target") if self.write_model else models.TARGET
-        flags = ["--model-path", str(model), *shlex.split(f"{_COMMON} {self.flags}")]
+        flags = kimi.write_target(folder / "kimi") if self.as_kimi else ["--model-path", str(model)]
+        flags += shlex.split(f"{_COMMON} {self.flags}")
         if self.write_drafter:
             flags += ["--speculative-draft-model-path", str(self.write_drafter(folder / "drafter"))]
         flags += ["--ddtree-governor", "auto" if self.governed else "off"]
         is_rigged = self.governed or self.config == "demo-ddtree"
         env = plugins.environment(rigging.__name__, folder / "plugin") if is_rigged else {}
+        env["HF_MODULES_CACHE"] = str(folder / "modules")
         server = Server(self.config, *flags, env={**env, **self.env})
         if ADMIN_KEY in flags:
             server.headers["Authorization"] = f"Bearer {ADMIN_KEY}"
@@ -69,7 +73,17 @@ class Setup:
 SETUPS = {
     "reference": Setup("demo-plain", f"--disable-overlap-schedule {_PARSERS}"),
     "plain": Setup("demo-plain", needs="gpu"),
-    "eagle3-chain": Setup("demo-eagle3", _CHAIN, 1.8, governed=True),
+    "eagle3-chain": Setup(
+        "demo-eagle3", _CHAIN, 1.8, env=rigging.OLD_KIMI, as_kimi=True, governed=True
+    ),
+    "eagle3-mla": Setup(
+        "demo-eagle3",
+        _CHAIN,
+        write_drafter=kimi.write_mla_drafter,
+        as_kimi=True,
+        governed=True,
+        general=False,
+    ),
     "eagle3-tree": Setup("demo-eagle3", "", 2.2, governed=True),
     "eagle3-paged-tree": Setup("demo-eagle3", "--page-size 16", 2.2, needs="gpu", governed=True),
     "dflash": Setup(
@@ -136,7 +150,8 @@ SETUPS = {
         "demo-ddtree",
         f"--tp-size 2 --page-size 64 --speculative-ddtree-budget 6 --random-seed 0 {_PARSERS}",
         2.0,
-        env=_TWO_CPU_RANKS,
+        env={**_TWO_CPU_RANKS, **rigging.OLD_KIMI, ranks.ALWAYS_CONTEST: "1"},
+        as_kimi=True,
         needs="cpu",
         governed=True,
         general=False,
@@ -189,8 +204,12 @@ def on(*names):
     return pytest.mark.parametrize("served", params, indirect=True, scope="session")
 
 
+def info_of(running):
+    return running.server.call("/server_info")["internal_states"][0]["ddtree"]
+
+
 def governor_of(running):
-    return running.server.call("/server_info")["internal_states"][0]["ddtree"]["governor"]
+    return info_of(running)["governor"]
 
 
 def force(running, width=None):

@@ -15,7 +15,7 @@ from tests.test_ddtree_cache import GREEDY, assert_no_slot_is_lost
 PROMPTS = chat.held_out_prompts()
 _GOVERNED = [name for name, setup in SETUPS.items() if setup.governed]
 _ROOMY = [name for name in _GOVERNED if name != "ddtree-small-pool"]
-_TRAINED = [name for name in _ROOMY if name != "ddtree-not-mla"]
+_TRAINED = [name for name in _ROOMY if name not in ("ddtree-not-mla", "eagle3-mla")]
 
 
 def widths_that_ran(running, before):

@@ -13,6 +13,7 @@ from sglang.srt.arg_groups.overrides import (
     resolving_view,
 )
 
+from sglang_ddtree import ranks
 from sglang_ddtree.attention import support
 from sglang_ddtree.compat import release
 from sglang_ddtree.compat.cpu import environment
@@ -39,6 +40,7 @@ def _fields_naming_us(server_args: Any, *fields: str) -> list[str]:
 
 def _check_flags(server_args: Any, sglang_step: Step) -> None:
     support.check_flags(resolving_view(server_args))
+    ranks.claim(server_args)
     sglang_step(server_args)
 
 

@@ -58,7 +58,7 @@ def _install_hooks(runner: Any) -> None:
     hooks.wrap(
         "sglang.srt.speculative.draft_utils.DraftBackendFactory._create_backend", _add_draft_backend
     )
-    hooks.wrap("sglang.srt.managers.scheduler.Scheduler.get_internal_state", _add_paths)
+    hooks.show_in_server_info("attention", lambda: _paths)
     requests.install_hooks()
     if runner.device == "cpu":
         cpu_hooks.install()
@@ -88,9 +88,3 @@ def _add_draft_backend(
         return "triton", TritonMultiStepDraftBackend(runner, topk, steps)
 
     return original(factory, field, {**creators, BACKEND: create}, error_template, stamps_children)
-
-
-def _add_paths(original: Callable[..., Any], *args: Any) -> Any:
-    reply = original(*args)
-    reply.internal_state.setdefault(BACKEND, {})["attention"] = _paths
-    return reply

@@ -7,8 +7,10 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from sglang_ddtree.compat import release
 from sglang_ddtree.errors import UnsupportedError
+from sglang_ddtree.plugin import BACKEND
 
 _applied: set[tuple[str, Callable[..., Any]]] = set()
+_shown: dict[str, Callable[[], object]] = {}
 
 
 def wrap(target: str, hook: Callable[..., Any]) -> None:
@@ -24,3 +26,15 @@ def wrap(target: str, hook: Callable[..., Any]) -> None:
             f"it. Use an unmodified SGLang {release.TESTED}."
         ) from error
     _applied.add((target, hook))
+
+
+def show_in_server_info(key: str, read: Callable[[], object]) -> None:
+    """Under `internal_states[0].ddtree`."""
+    _shown[key] = read
+    wrap("sglang.srt.managers.scheduler.Scheduler.get_internal_state", _add_ours)
+
+
+def _add_ours(original: Callable[..., Any], *args: Any) -> Any:
+    reply = original(*args)
+    reply.internal_state[BACKEND] = {key: read() for key, read in _shown.items()}
+    return reply

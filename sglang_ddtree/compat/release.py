@@ -24,4 +24,7 @@ def check_flashinfer() -> None:
 
     if not get_bool_env_var("SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK"):
         remedy = f"Run `pip install flashinfer-python=={_OLDEST_FLASHINFER}`."
-        assert_pkg_version("flashinfer_python", _OLDEST_FLASHINFER, remedy)
+        try:
+            assert_pkg_version("flashinfer_python", _OLDEST_FLASHINFER, remedy)
+        except Exception as error:  # SGLang raises no narrower kind
+            raise UnsupportedError(str(error)) from error

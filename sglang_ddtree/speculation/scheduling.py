@@ -6,7 +6,7 @@ from typing import Any
 from sglang.srt.runtime_context import get_schedule, get_spec
 
 from sglang_ddtree.compat import hooks
-from sglang_ddtree.plugin import ALGORITHM, BACKEND
+from sglang_ddtree.plugin import ALGORITHM
 
 _SIZING = "sglang.srt.mem_cache.allocation_sizing"
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
@@ -19,7 +19,6 @@ def install_hooks() -> None:
         (f"{_SIZING}.page_aligned_decode_alloc_lens", _allocate_reserve),
         (f"{_SIZING}.get_req_to_token_extra_context_len", _widen_slot_table),
         (f"{_SCHEDULER}.init_req_max_new_tokens", _leave_room_for_a_tree),
-        (f"{_SCHEDULER}.get_internal_state", _add_widths),
         (f"{_RESULTS}.SchedulerBatchResultProcessor._resolve_spec_v2_tokens", _cut_runs),
         ("sglang.srt.speculative.spec_utils.spec_need_hidden_states", _relays_hidden_states),
         (
@@ -28,6 +27,7 @@ def install_hooks() -> None:
         ),
     ):
         hooks.wrap(target, hook)
+    hooks.show_in_server_info("speculation", _widths)
 
 
 def _reserved_slots() -> int:
@@ -101,10 +101,8 @@ def _refuse_sampling_mask(original: Callable[..., Any], request: Any, algorithm:
     return f"{ALGORITHM} does not support return_sampling_mask."
 
 
-def _add_widths(original: Callable[..., Any], *args: Any) -> Any:
-    reply = original(*args)
-    reply.internal_state.setdefault(BACKEND, {})["speculation"] = {
+def _widths() -> dict[str, int]:
+    return {
         "budget": get_spec().speculative_num_draft_tokens - 1,
         "block_size": get_spec().speculative_dflash_block_size,
     }
-    return reply

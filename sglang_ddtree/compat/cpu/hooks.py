@@ -1,4 +1,4 @@
-"""Takes two assumptions of a GPU out of SGLang's DFLASH worker."""
+"""Takes assumptions of a GPU out of SGLang's DFLASH worker and its MLA EAGLE3 drafter."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,10 @@ from sglang_ddtree.compat.hooks import wrap
 def _skip_record_stream(original: Callable[..., None], tensor: Any, stream: Any) -> None:
     if not tensor.is_cpu:
         original(tensor, stream)
+
+
+def _skip(original: Callable[..., None], *args: Any) -> None:
+    pass
 
 
 def _keep_embedding_dtype(
@@ -23,6 +27,7 @@ def _keep_embedding_dtype(
 
 def install() -> None:
     wrap("torch.Tensor.record_stream", _skip_record_stream)
+    wrap("torch.cuda.synchronize", _skip)
     wrap(
         "sglang.srt.model_executor.model_runner.ModelRunner._extend_forward_kwargs",
         _keep_embedding_dtype,

@@ -9,7 +9,6 @@ import torch
 from sglang.srt.runtime_context import get_observability, get_parallel
 
 from sglang_ddtree.compat import hooks
-from sglang_ddtree.plugin import BACKEND
 from sglang_ddtree.speculation.governor import admin, arguments
 from sglang_ddtree.speculation.governor.costs import Load
 from sglang_ddtree.speculation.governor.dflash_steps import DFlashSteps, TreeSteps
@@ -82,11 +81,5 @@ def _start(original: Callable[[Any], None], scheduler: Any, backend: Any) -> Non
         graphs.capture()
     governor = Governor(worker, scheduler.spec_algorithm.name, policy, graphs)
     worker.forward_batch_generation = governor.forward
-
-    def add_report(original: Callable[..., Any], *args: Any) -> Any:
-        reply = original(*args)
-        reply.internal_state.setdefault(BACKEND, {})["governor"] = governor.report.summary()
-        return reply
-
-    hooks.wrap(f"{_SCHEDULER}.get_internal_state", add_report)
+    hooks.show_in_server_info("governor", governor.report.summary)
     admin.install_scheduler_hook(policy)

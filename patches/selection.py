@@ -1,0 +1,57 @@
+"""Applies the patches that a server asks for, in each rank, before it meets the others."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
+
+from sglang_ddtree.compat import hooks
+from sglang_ddtree.errors import UnsupportedError
+from sglang_ddtree.patches import allreduce_fusion, kimi_drafting, symmetric_memory
+from sglang_ddtree.patches.status import State, Status
+
+logger = logging.getLogger(__name__)
+
+PATCHES = {
+    "kimi-drafting": kimi_drafting,
+    "symmetric-memory": symmetric_memory,
+    "allreduce-fusion": allreduce_fusion,
+}
+
+
+def _unwanted(server_args: Any) -> dict[str, str | None]:
+    """Why each patch is not asked for, if it is not."""
+    args = resolving_view(server_args)
+    is_kimi = kimi_drafting.ARCHITECTURE in model_config_of(server_args).hf_config.architectures
+
+    def unless(is_on: object, flag: str) -> str | None:
+        return f"{flag} is off" if not is_on else "there is one rank" if args.tp_size == 1 else None
+
+    return {
+        "kimi-drafting": (
+            None
+            if is_kimi and args.speculative_algorithm
+            else "nothing drafts for a Kimi K2.5 model"
+        ),
+        "symmetric-memory": unless(args.enable_torch_symm_mem, "--enable-torch-symm-mem"),
+        "allreduce-fusion": unless(
+            args.flashinfer_allreduce_fusion_backend, "--flashinfer-allreduce-fusion-backend"
+        ),
+    }
+
+
+def apply_wanted(server_args: Any) -> dict[str, Status]:
+    statuses = {}
+    for name, why_not in _unwanted(server_args).items():
+        patch = PATCHES[name]
+        status = statuses[name] = Status(State.NOT_NEEDED, why_not) if why_not else patch.apply()
+        logger.info("ddtree: patch %s: %s", name, status)
+        if status.state is State.REFUSED:
+            raise UnsupportedError(f"The {name} patch is {status}. Or pass {patch.OFF_FLAG}.")
+    shown = {
+        name: {**dataclasses.asdict(status), "state": status.state.value}
+        for name, status in statuses.items()
+    }
+    hooks.show_in_server_info("patches", lambda: shown)
+    return statuses

@@ -1,0 +1,23 @@
+"""What became of a patch."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class State(str, Enum):
+    APPLIED = "applied"
+    UPSTREAM = "already upstream"
+    NOT_NEEDED = "not needed"
+    REFUSED = "refused"
+
+
+@dataclass(frozen=True)
+class Status:
+    state: State
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.state.value}: {self.reason}"
+
+
+NOT_SM120 = Status(State.NOT_NEEDED, "this is not an SM120 GPU")

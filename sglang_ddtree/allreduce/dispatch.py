@@ -1,0 +1,111 @@
+"""Holds the contest before SGLang captures its graphs, and makes SGLang follow the routes.
+
+Until then, and for tensors or groups that the contest did not cover, the patched paths stay unused.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_parallel
+
+from sglang_ddtree.allreduce import entrants, watchdog
+from sglang_ddtree.allreduce.contest import Contest
+from sglang_ddtree.allreduce.entrants import CUSTOM, FLASHINFER, FUSED, NCCL, PCIE, SYMMETRIC
+from sglang_ddtree.allreduce.routes import Routes, table
+from sglang_ddtree.compat import hooks
+from sglang_ddtree.patches import symmetric_memory
+
+logger = logging.getLogger(__name__)
+
+_GROUP = "sglang.srt.distributed.parallel_state.GroupCoordinator"
+_FUSION_GATE = "sglang.srt.layers.layer_boundary.residual.add_norm.flashinfer_ar_fusion_applies"
+_PCIE = "sglang.srt.distributed.device_communicators.pcie_ipc_ar.PcieIpcCommunicator"
+
+
+def _watch_pcie_set_up(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    with watchdog.guard("setting up the PCIe all-reduce", entrants.OFF_FLAGS[PCIE], compiles=True):
+        original(*args, **kwargs)
+
+
+class Dispatch:
+    def __init__(self) -> None:
+        self._group: Any = None
+        self._contest: Contest | None = None
+        self._routes: dict[str, Routes] = {}
+        self._is_contesting = False
+
+    def install_hooks(self) -> None:
+        hooks.wrap("sglang.srt.model_executor.runner.base_runner.BaseRunner.warmup", self._start)
+        hooks.wrap(f"{_GROUP}._can_use_flashinfer_allreduce", self._may_use_flashinfer)
+        hooks.wrap(f"{_GROUP}._resolve_outplace_all_reduce_method", self._method)
+        hooks.wrap(f"{_GROUP}._all_reduce_out_place", self._run)
+        hooks.wrap(_FUSION_GATE, self._may_fuse)
+        hooks.wrap(f"{_PCIE}.prepare", _watch_pcie_set_up)
+        hooks.show_in_server_info("allreduce", self.report)
+
+    def report(self) -> dict[str, Any]:
+        return {name: routes.rows() for name, routes in self._routes.items()}
+
+    def _start(self, original: Callable[[Any], None], graph_runner: Any) -> None:
+        original(graph_runner)  # makes the workspaces
+        runner = graph_runner.model_runner
+        if self._contest is None:
+            group, width = get_parallel().tp_group, runner.model_config.hidden_size
+            self.hold(group, Contest(group.cpu_group, group.device, width, runner.dtype))
+
+    @torch.no_grad()
+    def hold(self, group: Any, contest: Contest) -> None:
+        self._group, self._contest, self._is_contesting = group, contest, True
+        baseline, rivals = entrants.nccl(group), entrants.rivals(group, contest.width)
+        plain = self._routes["plain"] = contest.hold(baseline, rivals, lambda total, _: [total])
+        add_norm = entrants.AddNorm(contest.width, contest.dtype, contest.device)
+        unfused = add_norm.unfused([baseline, *rivals], plain)
+        self._routes["with_norm"] = contest.hold(unfused, add_norm.fused(group), add_norm.expected)
+        self._is_contesting = False
+        torch.cuda.empty_cache()
+        if group.rank_in_group == 0:
+            for name, rows in self.report().items():
+                logger.info(
+                    "ddtree: all-reduce contest, %s, in microseconds:\n%s", name, table(rows)
+                )
+
+    def _winner(self, group: Any, part: torch.Tensor) -> str:
+        contest = self._contest
+        # Under Dynamo the number of tokens is a symbol.
+        if torch.compiler.is_compiling() or contest is None or group is not self._group:
+            return NCCL
+        fits = part.dim() == 2 and part.shape[1] == contest.width and part.dtype == contest.dtype
+        return self._routes["plain"].choose(len(part)) if fits and part.is_contiguous() else NCCL
+
+    def _may_use_flashinfer(self, original: Callable[..., bool], group: Any, input_: Any) -> bool:
+        wins = self._is_contesting or self._winner(group, input_) == FLASHINFER
+        return wins and original(group, input_)
+
+    def _method(
+        self, original: Callable[..., str | None], group: Any, input_: Any, **options: Any
+    ) -> str | None:
+        stock = original(group, input_, **options)
+        is_contested = group is self._group and stock in (None, "pynccl", CUSTOM, SYMMETRIC)
+        if not is_contested and stock != PCIE:  # which no other group has
+            return stock
+        if (winner := self._winner(group, input_)) in (CUSTOM, PCIE, SYMMETRIC):
+            return winner
+        return "pynccl" if stock is not None and group.pynccl_comm is not None else None
+
+    def _run(
+        self, original: Callable[..., Any], group: Any, input_: Any, outplace_all_reduce_method: str
+    ) -> torch.Tensor:
+        method = outplace_all_reduce_method
+        if method == "auto":
+            method = group._resolve_outplace_all_reduce_method(input_)
+        if method == SYMMETRIC:
+            return symmetric_memory.working_communicator(group).all_reduce(input_)
+        return original(group, input_, outplace_all_reduce_method)
+
+    def _may_fuse(self, original: Callable[[int], bool], batch_size: int) -> bool:
+        routes = self._routes.get("with_norm")
+        if torch.compiler.is_compiling() or routes is None:
+            return False
+        return routes.choose(batch_size) == FUSED and original(batch_size)
