@@ -1,6 +1,7 @@
 """Start SGLang with a shipped config or a YAML file."""
 
 import argparse
+import io
 import os
 import sys
 import tempfile
@@ -26,8 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.config is not None:
         _start(find_config(args.config), args.flags)
+    width = max(map(len, shipped_configs())) + 2
     for name, path in shipped_configs().items():
-        print(f"{name:14}{path.read_text().splitlines()[0].removeprefix('# ')}")
+        print(f"{name:{width}}{path.read_text().splitlines()[0].removeprefix('# ')}")
     return 0
 
 
@@ -54,6 +56,24 @@ def _read_settings(config: Path) -> dict[str, Any]:
     return {str(name).replace("_", "-"): value for name, value in settings.items()}
 
 
+def read_environment(path: Path) -> dict[str, str]:
+    """Of an env file, which need not exist."""
+    if not path.exists():
+        return {}
+    import dotenv.parser
+
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise CommandError(f"cannot read {path} as UTF-8 text: {error}") from error
+    for binding in dotenv.parser.parse_stream(io.StringIO(text)):
+        if binding.error or (binding.key is not None and binding.value is None):
+            line = binding.original.string.strip()
+            raise CommandError(f"{path} has a line that is not NAME=value: {line}")
+    values = dotenv.dotenv_values(stream=io.StringIO(text))
+    return {name: value or "" for name, value in values.items()}
+
+
 def _chosen(name: str, settings: dict[str, Any], flags: list[str]) -> str | None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument(f"--{name}", dest="value", default=settings.get(name))
@@ -61,10 +81,22 @@ def _chosen(name: str, settings: dict[str, Any], flags: list[str]) -> str | None
     return None if value is None else str(value)
 
 
-def _has_gpu() -> bool:
+def _gpus() -> int:
     import torch
 
-    return torch.cuda.is_available()
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _require_gpus(config: Path, settings: dict[str, Any], flags: list[str]) -> None:
+    """SGLang would first download the model."""
+    ranks = _chosen("tp-size", settings, flags) or "1"
+    is_local = _chosen("nnodes", settings, flags) in (None, "1")
+    needs_gpus = _chosen("device", settings, flags) == "cuda" and is_local and ranks.isdecimal()
+    if needs_gpus and (found := _gpus()) < int(ranks):
+        raise CommandError(
+            f"{config.name} needs {ranks} GPU{'s' * (ranks != '1')}, and torch sees {found}. "
+            "`sglang-ddtree doctor` checks this machine."
+        )
 
 
 def server_arguments(config: Path, flags: list[str]) -> list[str]:
@@ -75,7 +107,7 @@ def server_arguments(config: Path, flags: list[str]) -> list[str]:
             arguments += [f"--{name}", str(paths.MODELS / value.removeprefix(_BUNDLED))]
 
     device = _chosen("device", settings, flags)
-    if device is None and not _has_gpu():
+    if device is None and not _gpus():
         print("sglang-ddtree: no GPU was found, so this serves on the CPU", file=sys.stderr)
         device = "cpu"
         arguments += ["--device", device]
@@ -102,8 +134,13 @@ def _loopback_environment(settings: dict[str, Any], flags: list[str]) -> dict[st
 
 
 def _start(config: Path, flags: list[str]) -> NoReturn:
+    settings, own = _read_settings(config), read_environment(config.with_suffix(".env"))
+    _require_gpus(config, settings, flags)
     arguments = server_arguments(config, flags)
-    environment = {**_loopback_environment(_read_settings(config), flags), **os.environ}
+    environment = {**_loopback_environment(settings, flags), **own, **os.environ}
+    for name in own:
+        origin = "your environment" if name in os.environ else config.with_suffix(".env").name
+        print(f"sglang-ddtree: {name} is set by {origin}", file=sys.stderr)
     # SGLang's JIT needs `ninja`, which lies beside Python even if the venv is not activated.
     environment["PATH"] = os.pathsep.join([os.environ["PATH"], str(Path(sys.executable).parent)])
     # The plugin sets this for the workers. Set this early, it would load the CUDA `sgl_kernel`.

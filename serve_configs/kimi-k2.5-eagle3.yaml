@@ -1,0 +1,26 @@
+# Kimi K2.5 on 8x RTX PRO 6000, with EAGLE3.
+# It has not run on that hardware. Estimated KV capacity: 130k to 195k tokens, at 71,424 B each
+# with the drafter's layer, beside about 0.5 GB of its weights on every card.
+model-path: moonshotai/Kimi-K2.5
+trust-remote-code: true  # for its tokenizer and image processor
+reasoning-parser: kimi_k2
+tool-call-parser: kimi_k2
+device: cuda
+tp-size: 8
+attention-backend: ddtree
+
+mem-fraction-static: 0.92  # leaves room for fusion's 1.9 GB of buffers
+cuda-graph-max-bs-decode: 64  # a row of logits takes 655 kB
+chunked-prefill-size: 8192  # bounds the activations
+disable-prefill-cuda-graph: true  # their memory is worth more as KV
+
+# Each path is checked and timed at start-up, and used only where it is right and fastest.
+enable-torch-symm-mem: true
+flashinfer-allreduce-fusion-backend: trtllm  # the only one that needs no multicast
+
+speculative-algorithm: EAGLE3
+speculative-draft-model-path: lightseekorg/kimi-k2.5-eagle3-mla  # MLA, so it runs on our kernel
+speculative-num-steps: 3  # only a quarter of third tokens are accepted
+speculative-eagle-topk: 1
+speculative-num-draft-tokens: 4
+ddtree-governor: auto

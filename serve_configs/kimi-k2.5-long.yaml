@@ -1,0 +1,25 @@
+# Kimi K2.5 on 8x RTX PRO 6000, with DDTREE and fp8 KV, for 256k tokens.
+# It has not run on that hardware. Estimated KV capacity: 285k to 405k tokens, at 36,672 B each
+# with the drafter's six layers, beside about 1.4 GB of its weights on every card.
+model-path: moonshotai/Kimi-K2.5
+trust-remote-code: true  # for its tokenizer and image processor
+reasoning-parser: kimi_k2
+tool-call-parser: kimi_k2
+device: cuda
+tp-size: 8
+attention-backend: ddtree
+
+kv-cache-dtype: fp8_e4m3  # every card holds the whole cache, and 256k tokens do not fit in bf16
+mem-fraction-static: 0.94  # the weights alone take three quarters of a card
+max-running-requests: 16  # few long contexts fit, and fewer graphs leave the pool more room
+chunked-prefill-size: 8192  # bounds the activations
+disable-prefill-cuda-graph: true  # their memory is worth more as KV
+
+# Each path is checked and timed at start-up, and used only where it is right and fastest.
+enable-torch-symm-mem: true
+# Fusion is left out: its buffers would cost 50k tokens.
+
+speculative-algorithm: DDTREE
+speculative-draft-model-path: z-lab/Kimi-K2.5-DFlash
+speculative-ddtree-budget: 16  # a wider tree wakes half of the experts, and grows every all-reduce
+ddtree-governor: auto
