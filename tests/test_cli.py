@@ -98,7 +98,9 @@ def test_a_step_is_drawn_with_its_accepted_path():
 def unpacked_wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     source = folder / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    shutil.copytree(
+        ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info")
+    )
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--skip-dependency-check"]
     subprocess.run([*build, "--outdir", folder, source], check=True, capture_output=True)
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
@@ -109,7 +111,7 @@ def unpacked_wheel(tmp_path_factory):
 def test_the_wheel_holds_everything_under_one_name(unpacked_wheel):
     assert [p.name for p in unpacked_wheel.iterdir() if p.suffix == ""] == ["sglang_ddtree"]
     package = unpacked_wheel / "sglang_ddtree"
-    for name in ("sglang_ddtree", "kernels", "serve_configs"):
+    for name in ("sglang_ddtree", "kernels", "patches", "serve_configs"):
         shipped = package if name == "sglang_ddtree" else package / name
         for file in (ROOT / name).rglob("*.*"):
             assert file.suffix == ".pyc" or (shipped / file.relative_to(ROOT / name)).exists()

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from sglang_ddtree.cli import build, demo, serve
+from sglang_ddtree.cli import build, demo, doctor, serve
 from sglang_ddtree.errors import CommandError
 
 
@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="sglang-ddtree", description="Fast speculative decoding for MLA models in SGLang."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in (("serve", serve), ("demo", demo), ("build", build)):
+    for name, command in {"serve": serve, "doctor": doctor, "demo": demo, "build": build}.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)

@@ -1,0 +1,67 @@
+"""Check this machine: versions, compiler, GPUs, patches, kernels and all-reduce paths."""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib
+import json
+import sys
+import textwrap
+from collections.abc import Iterator
+
+from sglang_ddtree.doctor.findings import Finding, failed
+
+FORMAT_VERSION = 1
+# Imported one by one, so that a broken installation fails a check and not the command.
+_CHECKS = (
+    "software.versions",
+    "software.plugin",
+    "hardware.gpus",
+    "hardware.peer_access",
+    "hardware.topology",
+    "software.nvcc",
+    "software.patches",
+    "kernels.attention",
+    "kernels.trees",
+    "allreduce.contest",
+)
+_CRASH_REMEDY = "Mend any failure above. Else free the GPUs, or reinstall SGLang and this package."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+
+
+def _findings() -> Iterator[Finding]:
+    for check in _CHECKS:
+        module, function = check.split(".")
+        try:
+            yield from getattr(
+                importlib.import_module(f"sglang_ddtree.doctor.{module}"), function
+            )()
+        except Exception as error:
+            yield failed(function.replace("_", " "), f"the check raised {error!r}", _CRASH_REMEDY)
+
+
+def _shown(finding: Finding) -> str:
+    first, *rest = finding.summary.splitlines()
+    rest += [f"Remedy: {finding.remedy}"] if finding.remedy else []
+    status = "FAILED" if finding.remedy else finding.status
+    return f"{status:8}{finding.name}: {first}\n" + textwrap.indent("\n".join([*rest, ""]), " " * 8)
+
+
+def run(args: argparse.Namespace) -> int:
+    findings, progress = [], sys.stderr if args.json else sys.stdout
+    with contextlib.redirect_stdout(sys.stderr):  # what SGLang prints
+        for finding in _findings():
+            findings.append(finding)
+            print(_shown(finding), end="", file=progress, flush=True)
+    failures = sum(finding.status == "failed" for finding in findings)
+    if args.json:
+        report = {"format_version": FORMAT_VERSION, "failures": failures}
+        print(json.dumps({**report, "findings": list(map(dataclasses.asdict, findings))}, indent=1))
+    else:
+        print(
+            f"\n{failures} of {len(findings)} checks failed." if failures else "\nNothing failed."
+        )
+    return 1 if failures else 0

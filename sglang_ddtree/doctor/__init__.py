@@ -1,0 +1,1 @@
+"""The checks behind `sglang-ddtree doctor`. Each yields findings."""

@@ -1,0 +1,83 @@
+"""The GPUs, and how they reach one another."""
+
+import itertools
+import re
+import subprocess
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from sglang_ddtree.doctor.findings import Finding, failed, ok, skipped
+from sglang_ddtree.ops.compiler import OLDEST_ARCH
+
+NO_GPU = "torch sees no GPU"
+_PEER_REMEDY = (
+    "Turn off the IOMMU and PCIe ACS, and turn on resizable BAR, in the firmware. Until then, "
+    "all-reduces go through the host."
+)
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def why_not_several() -> str | None:
+    return {0: NO_GPU, 1: "there is one GPU"}.get(gpu_count())
+
+
+def _nvidia_smi(*arguments: str) -> str | None:
+    try:
+        done = subprocess.run(
+            ["nvidia-smi", *arguments], capture_output=True, text=True, timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return done.stdout if done.returncode == 0 else None
+
+
+def gpus() -> Iterator[Finding]:
+    if gpu_count() == 0:
+        if "GPU" in (_nvidia_smi("--list-gpus") or ""):
+            remedy = (
+                f"Check CUDA_VISIBLE_DEVICES, and that the driver has CUDA {torch.version.cuda}."
+            )
+            yield failed("GPUs", f"nvidia-smi lists some, but {NO_GPU}", remedy)
+        else:
+            yield skipped("GPUs", f"{NO_GPU}, so only the demo can be served, on the CPU")
+        return
+    cards: list[dict[str, Any]] = [
+        {"name": card.name, "arch": 10 * card.major + card.minor, "bytes": card.total_memory}
+        for card in map(torch.cuda.get_device_properties, range(gpu_count()))
+    ]
+    summary = "; ".join(
+        f"{len(list(same))}x {card['name']}, sm_{card['arch']}, {card['bytes'] / 2**30:.0f} GiB"
+        for card, same in itertools.groupby(cards)
+    )
+    archs = {card["arch"] for card in cards}
+    if min(archs) < OLDEST_ARCH or len(archs) > 1:
+        remedy = f"Set CUDA_VISIBLE_DEVICES to cards of one kind, from sm_{OLDEST_ARCH} on."
+        yield failed("GPUs", summary, remedy, cards)
+    else:
+        yield ok("GPUs", summary, cards)
+
+
+def peer_access() -> Iterator[Finding]:
+    if why := why_not_several():
+        yield skipped("peer access", why)
+        return
+    pairs = list(itertools.permutations(range(gpu_count()), 2))
+    cut = [pair for pair in pairs if not torch.cuda.can_device_access_peer(*pair)]
+    if cut:
+        summary = f"{len(cut)} of {len(pairs)} pairs have none, such as GPUs {cut[0]}"
+        yield failed("peer access", summary, _PEER_REMEDY, cut)
+    else:
+        yield ok("peer access", "every GPU reaches every other")
+
+
+def topology() -> Iterator[Finding]:
+    if (why := why_not_several()) or (matrix := _nvidia_smi("topo", "--matrix")) is None:
+        yield skipped("topology", why or "nvidia-smi did not give it")
+        return
+    plain = re.sub(r"\x1b\[\d*m", "", matrix).partition("Legend")[0]
+    yield ok("topology", f"from nvidia-smi\n{plain.expandtabs().rstrip()}")

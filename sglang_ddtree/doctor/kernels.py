@@ -1,0 +1,64 @@
+"""A few rows of the kernel benchmark, at the shape of one of Kimi's eight ranks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from sglang_ddtree import ops
+from sglang_ddtree.doctor.findings import Finding, failed, ok, skipped
+from sglang_ddtree.doctor.hardware import NO_GPU, gpu_count
+from sglang_ddtree.measure.contenders import OURS, TRITON, measure
+from sglang_ddtree.measure.problem import Problem, Shape
+from sglang_ddtree.measure.timing import Roofline
+
+_SHAPES = [Shape(1, 8, nodes, 32_768) for nodes in (1, 9, 33)]
+_IS_WRONG = "Serve with --attention-backend triton, and report this with `doctor --json`."
+_IS_SLOW = "Stop other programs that use the GPU, check its clocks and power, and run this again."
+
+
+def attention() -> Iterator[Finding]:
+    if gpu_count() == 0:
+        yield skipped("verify kernel", NO_GPU)
+        return
+    roofline = Roofline.measure()
+    for shape in _SHAPES:
+        problem = Problem(shape)
+        try:
+            triton = measure(TRITON, problem)
+        except Exception as error:  # such as a tile too large for this GPU
+            triton = {"failure": repr(error)}
+        yield judge(shape, measure(OURS, problem), triton, roofline.floor_us(shape))
+
+
+def judge(shape: Shape, ours: dict[str, Any], triton: dict[str, Any], floor_us: float) -> Finding:
+    name = f"verify kernel, width {shape.nodes}"
+    has_peer = triton.get("accurate", False)
+    peer = f"{triton['us'] / ours['us']:.1f}x Triton's speed" if has_peer else "Triton fails here"
+    summary = (
+        f"{ours['us']:.0f} us at {shape.prefix} tokens, {peer}, "
+        f"{floor_us / ours['us']:.0%} of the roofline, error {ours['error']:.0e}"
+    )
+    data = {"ddtree": ours, "triton": triton, "floor_us": floor_us}
+    if not ours["accurate"]:
+        return failed(name, summary, _IS_WRONG, data)
+    if has_peer and triton["us"] < ours["us"]:
+        return failed(name, summary, _IS_SLOW, data)
+    return ok(name, summary, data)
+
+
+def _draft_and_accept(logits: torch.Tensor) -> list[torch.Tensor]:
+    tree = ops.build_tree(logits, logits.new_zeros(len(logits), dtype=torch.int64), budget=32)
+    picks = tree.tokens.roll(-1, dims=1)  # each node picks the next one's token
+    return [part.cpu() for part in (tree.tokens, tree.parents, ops.accept_tree(tree, picks).path)]
+
+
+def trees() -> Iterator[Finding]:
+    if gpu_count() == 0:
+        yield skipped("tree kernels", NO_GPU)
+        return
+    logits = 4 * torch.randn(2, 7, 163_840, generator=torch.Generator().manual_seed(0))
+    if all(map(torch.equal, _draft_and_accept(logits.cuda()), _draft_and_accept(logits))):
+        yield ok("tree kernels", "they agree with the references")
+    else:
+        yield failed("tree kernels", "they disagree with the references", _IS_WRONG)
