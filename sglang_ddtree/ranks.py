@@ -36,11 +36,14 @@ def _add_flag(original: Callable[..., None], parser: argparse.ArgumentParser) ->
 
 
 def _prepare(original: Callable[[], None]) -> None:
-    from sglang.srt.runtime_context import get_server_args
+    from sglang.srt.runtime_context import get_device, get_server_args
 
     if hasattr(server_args := get_server_args(), _IS_OURS):
+        from sglang_ddtree.compat.cpu import hooks as cpu_hooks
         from sglang_ddtree.patches import selection
 
+        if get_device().device == "cpu":
+            cpu_hooks.install()
         selection.apply_wanted(server_args)
         if _needs_a_contest(server_args):
             from sglang_ddtree.allreduce.dispatch import Dispatch

@@ -32,7 +32,7 @@ def test_serve_lists_its_configs(capsys):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "neither a file nor a shipped config (demo-ddtree"),
+        (None, "neither a file nor a shipped config (deepseek-v3-h200, demo-ddtree"),
         (b"", "must hold SGLang flags"),
         (b"- a list", "must hold SGLang flags"),
         (b"port: [", "line 1"),

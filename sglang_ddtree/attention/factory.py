@@ -17,7 +17,6 @@ from sglang_ddtree.attention.draft_steps import DraftStepsBackend
 from sglang_ddtree.attention.gqa_drafter import GqaDrafterBackend
 from sglang_ddtree.attention.triton_tree import TritonTreeBackend
 from sglang_ddtree.compat import hooks, requests
-from sglang_ddtree.compat.cpu import hooks as cpu_hooks
 from sglang_ddtree.compat.cpu.backend import CpuAttnBackend
 from sglang_ddtree.plugin import BACKEND
 from sglang_ddtree.speculation.governor.arguments import is_governed
@@ -60,8 +59,6 @@ def _install_hooks(runner: Any) -> None:
     )
     hooks.show_in_server_info("attention", lambda: _paths)
     requests.install_hooks()
-    if runner.device == "cpu":
-        cpu_hooks.install()
 
 
 def _choose_mla_method(attention: Any, batch: Any) -> Any:
