@@ -90,10 +90,15 @@ def _chat(record: Any, place: str) -> Messages:
     return turns
 
 
+def _role(speaker: str) -> str:
+    name = speaker.strip().lower()
+    return _ROLES.get(name, name)
+
+
 def _turn(turn: Any, place: str) -> dict[str, Any]:
     match turn:
-        case {"role": str()}:
-            return dict(turn)
+        case {"role": str(speaker)}:
+            return {**turn, "role": _role(speaker)}
         case {"from": str(speaker), "value": str(text)}:
-            return {"role": _ROLES.get(speaker, speaker), "content": text}
+            return {"role": _role(speaker), "content": text}
     raise CommandError(f"{place} has a turn with neither role and content, nor from and value")

@@ -16,7 +16,7 @@ from tests.servers import ADMIN_KEY, governor_of, on
 _SHAREGPT = [
     {"conversations": [{"from": "human", "value": "é one"}, {"from": "gpt", "value": "no"}]},
     {"conversations": [{"from": "gpt", "value": "nobody asked"}]},
-    {"conversations": [{"from": "human", "value": "two\u2028too"}]},
+    {"conversations": [{"from": "Human", "value": "two\u2028too"}]},
 ]
 _FILES = {
     "prompts.txt": "é one\n\n  \ntwo\u2028too",
