@@ -70,6 +70,8 @@ class AddNorm:
     def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
         self._norm = RMSNorm(width).to(device, dtype)
         self._norm.weight.data.copy_(torch.linspace(0.5, 1.5, width))
+        # It may compile, which must not count as a hang.
+        self._norm(*torch.ones(2, 1, width, dtype=dtype, device=device))
 
     def expected(self, total: torch.Tensor, residual: torch.Tensor) -> Outputs:
         added, weight = total + residual, self._norm.weight.float()
