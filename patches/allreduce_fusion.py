@@ -39,7 +39,10 @@ def apply() -> Status:
     add_norm._is_sm90_supported = True  # only the run-time gate reads this
     hooks.wrap(f"{_FUSION}._resolve_backend", _resolve_backend)
     hooks.wrap(f"{_FUSION}._flashinfer_trtllm_workspace_allocation_sizes", _sizes_without_multicast)
-    hooks.wrap(f"{_FUSION}.FlashInferWorkspaceManager.initialize", _watch_set_up)
+    hooks.wrap(
+        f"{_FUSION}.FlashInferWorkspaceManager.initialize",
+        watchdog.set_up_hook("all-reduce fusion", OFF_FLAG),
+    )
     return Status(State.APPLIED, f"FlashInfer's {_BACKEND} kernels without multicast")
 
 
@@ -93,8 +96,3 @@ def _sizes_without_multicast(
     original: Callable[..., list[int]], driver: Any, *args: Any, **kwargs: Any
 ) -> list[int]:
     return original(_WithoutMulticast(driver), *args, **kwargs)
-
-
-def _watch_set_up(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    with watchdog.guard("setting up all-reduce fusion", OFF_FLAG, compiles=True):
-        original(*args, **kwargs)

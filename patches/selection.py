@@ -1,6 +1,5 @@
 """Applies the patches that a server asks for, in each rank, before it meets the others."""
 
-import dataclasses
 import logging
 from typing import Any
 
@@ -50,7 +49,7 @@ def apply_wanted(server_args: Any) -> dict[str, Status]:
         if status.state is State.REFUSED:
             raise UnsupportedError(f"The {name} patch is {status}. Or pass {patch.OFF_FLAG}.")
     shown = {
-        name: {**dataclasses.asdict(status), "state": status.state.value}
+        name: {"state": status.state.value, "reason": status.reason}
         for name, status in statuses.items()
     }
     hooks.show_in_server_info("patches", lambda: shown)

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 OFF_FLAG = "--disable-torch-symm-mem"
 _MAJOR = 12
-_BUFFER_BYTES = 32 * 2**20  # 2,048 tokens of Kimi's width; past that, NCCL's ring is the better
+_BUFFER_BYTES = 32 * 2**20  # holds the widest verify step: 2,112 tokens of Kimi's width
 
 
 @functools.cache

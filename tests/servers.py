@@ -204,12 +204,8 @@ def on(*names):
     return pytest.mark.parametrize("served", params, indirect=True, scope="session")
 
 
-def info_of(running):
-    return running.server.call("/server_info")["internal_states"][0]["ddtree"]
-
-
 def governor_of(running):
-    return info_of(running)["governor"]
+    return running.server.info()["governor"]
 
 
 def force(running, width=None):

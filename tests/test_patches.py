@@ -15,7 +15,7 @@ from sglang_ddtree.ops import compiler
 from sglang_ddtree.patches import allreduce_fusion, kimi_drafting, selection, symmetric_memory
 from sglang_ddtree.patches.status import NOT_SM120, State
 from tests.ranks import run_two
-from tests.servers import ON_GPU, assert_greedy, info_of, on
+from tests.servers import ON_GPU, assert_greedy, on
 from tests.test_build import needs_nvcc
 
 FUSION = "--tp-size 2 --flashinfer-allreduce-fusion-backend trtllm"
@@ -23,10 +23,10 @@ FUSION = "--tp-size 2 --flashinfer-allreduce-fusion-backend trtllm"
 
 @on("eagle3-chain", "eagle3-mla", "ddtree-tensor-parallel")
 def test_kimis_wrapper_is_served_with_only_what_it_lacks_added(served):
-    patches = info_of(served)["patches"]
+    patches = served.server.info()["patches"]
     if served.name == "eagle3-mla":
         assert patches["kimi-drafting"]["state"] == "already upstream"
-        assert ("ddtree" if ON_GPU else "torch") in info_of(served)["attention"]["drafter"][
+        assert ("ddtree" if ON_GPU else "torch") in served.server.info()["attention"]["drafter"][
             "decode"
         ]
     else:
@@ -42,7 +42,7 @@ def test_kimis_wrapper_is_served_with_only_what_it_lacks_added(served):
 @on("ddtree-tensor-parallel")
 def test_a_server_holds_the_contest_and_the_doctor_reads_it(served):
     assert served.server.log().count("all-reduce contest, plain") == 1
-    results = info_of(served)["allreduce"]
+    results = served.server.info()["allreduce"]
     assert [finding.status for finding in allreduce.judge(results)] == ["ok", "ok"]
     assert {1, 16, 17, 512} < {row["tokens"] for row in results["with_norm"] if row["unfused"] > 0}
 

@@ -74,7 +74,7 @@ def test_a_bad_env_file_is_named(launch, content, cause, capsys):
 
 
 def test_too_few_gpus_are_named_before_anything_is_downloaded(monkeypatch, capsys):
-    monkeypatch.setattr(serve, "_gpus", lambda: 4)
+    monkeypatch.setattr(serve, "gpu_count", lambda: 4)
     monkeypatch.setattr(os, "execve", lambda *args: pytest.fail("it was launched"))
     assert main(["serve", "kimi-k2.6-ddtree"]) == 1
     assert "needs 8 GPUs, and torch sees 4" in capsys.readouterr().err

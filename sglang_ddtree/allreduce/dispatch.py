@@ -24,11 +24,6 @@ _FUSION_GATE = "sglang.srt.layers.layer_boundary.residual.add_norm.flashinfer_ar
 _PCIE = "sglang.srt.distributed.device_communicators.pcie_ipc_ar.PcieIpcCommunicator"
 
 
-def _watch_pcie_set_up(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    with watchdog.guard("setting up the PCIe all-reduce", entrants.OFF_FLAGS[PCIE], compiles=True):
-        original(*args, **kwargs)
-
-
 class Dispatch:
     def __init__(self) -> None:
         self._group: Any = None
@@ -42,7 +37,10 @@ class Dispatch:
         hooks.wrap(f"{_GROUP}._resolve_outplace_all_reduce_method", self._method)
         hooks.wrap(f"{_GROUP}._all_reduce_out_place", self._run)
         hooks.wrap(_FUSION_GATE, self._may_fuse)
-        hooks.wrap(f"{_PCIE}.prepare", _watch_pcie_set_up)
+        hooks.wrap(
+            f"{_PCIE}.prepare",
+            watchdog.set_up_hook("the PCIe all-reduce", entrants.OFF_FLAGS[PCIE]),
+        )
         hooks.show_in_server_info("allreduce", self.report)
 
     def report(self) -> dict[str, Any]:

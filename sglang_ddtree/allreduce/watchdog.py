@@ -4,8 +4,9 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from sglang_ddtree.errors import UnsupportedError
 
@@ -44,3 +45,13 @@ def guard(what: str, off_flag: str, compiles: bool = False) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+
+
+def set_up_hook(what: str, off_flag: str) -> Callable[..., None]:
+    """Guards a method of SGLang's that compiles a path's kernels and joins its ranks."""
+
+    def hook(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with guard(f"setting up {what}", off_flag, compiles=True):
+            original(*args, **kwargs)
+
+    return hook

@@ -81,7 +81,7 @@ def _chosen(name: str, settings: dict[str, Any], flags: list[str]) -> str | None
     return None if value is None else str(value)
 
 
-def _gpus() -> int:
+def gpu_count() -> int:
     import torch
 
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -92,7 +92,7 @@ def _require_gpus(config: Path, settings: dict[str, Any], flags: list[str]) -> N
     ranks = _chosen("tp-size", settings, flags) or "1"
     is_local = _chosen("nnodes", settings, flags) in (None, "1")
     needs_gpus = _chosen("device", settings, flags) == "cuda" and is_local and ranks.isdecimal()
-    if needs_gpus and (found := _gpus()) < int(ranks):
+    if needs_gpus and (found := gpu_count()) < int(ranks):
         raise CommandError(
             f"{config.name} needs {ranks} GPU{'s' * (ranks != '1')}, and torch sees {found}. "
             "`sglang-ddtree doctor` checks this machine."
@@ -107,7 +107,7 @@ def server_arguments(config: Path, flags: list[str]) -> list[str]:
             arguments += [f"--{name}", str(paths.MODELS / value.removeprefix(_BUNDLED))]
 
     device = _chosen("device", settings, flags)
-    if device is None and not _gpus():
+    if device is None and not gpu_count():
         print("sglang-ddtree: no GPU was found, so this serves on the CPU", file=sys.stderr)
         device = "cpu"
         arguments += ["--device", device]

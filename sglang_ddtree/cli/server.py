@@ -108,8 +108,12 @@ class Server:
             is_json = reply.headers.get_content_type() == "application/json"
             return json.load(reply) if is_json else reply.read().decode()
 
+    def info(self) -> dict[str, Any]:
+        """Our part of /server_info."""
+        return dict(self.call("/server_info")["internal_states"][0]["ddtree"])
+
     def attention_paths(self) -> dict[str, dict[str, str]]:
-        return dict(self.call("/server_info")["internal_states"][0]["ddtree"]["attention"])
+        return dict(self.info()["attention"])
 
     def stop(self) -> None:
         if self._stopped:  # its process id may belong to someone else by now

@@ -14,7 +14,7 @@ from sglang_ddtree.allreduce.routes import table
 from sglang_ddtree.cli import serve
 from sglang_ddtree.cli.server import Server
 from sglang_ddtree.doctor.findings import Finding, failed, ok, skipped
-from sglang_ddtree.doctor.hardware import gpu_count, why_not_several
+from sglang_ddtree.doctor.hardware import why_not_several
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.patches import allreduce_fusion
 from sglang_ddtree.patches.status import State
@@ -36,7 +36,7 @@ def contest() -> Iterator[Finding]:
     if why := why_not_several():
         yield skipped(_NAME, why)
         return
-    flags = ["--tp-size", str(max(size for size in (2, 4, 8) if size <= gpu_count()))]
+    flags = ["--tp-size", str(max(size for size in (2, 4, 8) if size <= serve.gpu_count()))]
     flags += ["--enable-torch-symm-mem"]
     major = torch.cuda.get_device_capability()[0]
     if major in (9, 10, 12) and allreduce_fusion.apply().state is not State.REFUSED:
@@ -55,7 +55,7 @@ def hold(flags: list[str], environment: dict[str, str]) -> Iterator[Finding]:
             remedy = ours[0] if ours else "Mend what its log names, and run this again."
             yield failed(_NAME, "start-up failed" if ours else str(error), remedy)
             return
-        yield from judge(server.call("/server_info")["internal_states"][0]["ddtree"]["allreduce"])
+        yield from judge(server.info()["allreduce"])
 
 
 def judge(results: dict[str, list[dict[str, Any]]]) -> Iterator[Finding]:

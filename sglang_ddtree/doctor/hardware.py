@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sglang_ddtree.cli.serve import gpu_count
 from sglang_ddtree.doctor.findings import Finding, failed, ok, skipped
 from sglang_ddtree.ops.compiler import OLDEST_ARCH
 
@@ -16,10 +17,6 @@ _PEER_REMEDY = (
     "Turn off the IOMMU and PCIe ACS, and turn on resizable BAR, in the firmware. Until then, "
     "all-reduces go through the host."
 )
-
-
-def gpu_count() -> int:
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def why_not_several() -> str | None:
