@@ -78,3 +78,13 @@ def test_too_few_gpus_are_named_before_anything_is_downloaded(monkeypatch, capsy
     monkeypatch.setattr(os, "execve", lambda *args: pytest.fail("it was launched"))
     assert main(["serve", "kimi-k2.6-ddtree"]) == 1
     assert "needs 8 GPUs, and torch sees 4" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--tp-size", "--tp", "--tensor-parallel-size"])
+def test_fewer_ranks_on_the_command_line_need_fewer_gpus(flag, monkeypatch):
+    commands = []
+    monkeypatch.setattr(serve, "gpu_count", lambda: 4)
+    monkeypatch.setattr(os, "execve", lambda path, command, env: commands.append(command))
+    main(["serve", "kimi-k2.6-ddtree", flag, "4"])
+    load_plugins()
+    assert prepare_server_args(commands[0][3:]).tp_size == 4

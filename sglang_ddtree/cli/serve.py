@@ -74,9 +74,11 @@ def read_environment(path: Path) -> dict[str, str]:
     return {name: value or "" for name, value in values.items()}
 
 
-def _chosen(name: str, settings: dict[str, Any], flags: list[str]) -> str | None:
+def _chosen(name: str, settings: dict[str, Any], flags: list[str], *aliases: str) -> str | None:
+    names = name, *aliases
+    default = next((settings[each] for each in names if each in settings), None)
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(f"--{name}", dest="value", default=settings.get(name))
+    parser.add_argument(*(f"--{each}" for each in names), dest="value", default=default)
     value = parser.parse_known_args(flags)[0].value
     return None if value is None else str(value)
 
@@ -89,7 +91,7 @@ def gpu_count() -> int:
 
 def _require_gpus(config: Path, settings: dict[str, Any], flags: list[str]) -> None:
     """SGLang would first download the model."""
-    ranks = _chosen("tp-size", settings, flags) or "1"
+    ranks = _chosen("tp-size", settings, flags, "tp", "tensor-parallel-size") or "1"
     is_local = _chosen("nnodes", settings, flags) in (None, "1")
     needs_gpus = _chosen("device", settings, flags) == "cuda" and is_local and ranks.isdecimal()
     if needs_gpus and (found := gpu_count()) < int(ranks):
