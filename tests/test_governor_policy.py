@@ -5,6 +5,7 @@ import math
 import random
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -153,6 +154,28 @@ def test_it_does_not_flap_where_on_and_off_tie(seed):
     steps = machine.run(60, jitter)
     assert switches(steps) <= 4
     assert len(settled(steps)) > 0.85 * len(steps)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_small_lead_is_not_lost_in_the_margin_against_flapping(seed):
+    """Acceptance is steady here, so no luck carries the estimate over that margin."""
+
+    def cost(width, load):
+        loss = {OFF: 1.4 if load.requests == 1 else 0.95, 4: 1}.get(width, 1.3)
+        return 3e-3 * load.requests**0.6 * TOKENS[width] * loss
+
+    machine = Machine(cost, seed, noise=0.02)
+    machine.draws = SimpleNamespace(poisson=lambda mean: mean)
+    assert settled(machine.hold(4, 1))[-1] == 4
+    assert settled(machine.hold(2, 4))[-1] == OFF
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_it_follows_a_collapse_of_acceptance_within_3_seconds(seed):
+    machine = Machine(tiny_model, seed)
+    machine.hold(10, 1)
+    machine.luck = 0.1
+    assert settled(machine.hold(3, 1))[-1] == OFF
 
 
 @pytest.mark.parametrize("seed", SEEDS)

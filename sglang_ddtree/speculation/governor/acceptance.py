@@ -4,14 +4,17 @@ A narrower tree is the start of a wider one, so a step shows what every narrower
 accepted. For wider ones, the drafter's path probabilities stand in, scaled by how they last held.
 """
 
+import copy
+
 import numpy as np
 
 _HALF_LIFE_SECONDS = 2.0
 _HALF_LIFE_REQUESTS = 128
+_LONG_MEMORY = 6  # times those
 _TINY = 1e-6
 
 
-class Acceptance:
+class _Counts:
     """Counts by band: the nodes that a width has and the next narrower one lacks."""
 
     def __init__(self, bands: int) -> None:
@@ -20,10 +23,11 @@ class Acceptance:
         self._drafted, self._latest_promise = 0.0, np.zeros(bands)
         self._as_of = 0.0
 
-    def learn(self, now: float, requests: int, accepted: np.ndarray, promised: np.ndarray) -> None:
-        """Sums over a step's requests. `accepted` has only the bands that were verified."""
+    def learn(
+        self, now: float, requests: int, accepted: np.ndarray, promised: np.ndarray, memory: int
+    ) -> None:
         half_lives = (now - self._as_of) / _HALF_LIFE_SECONDS
-        kept = 0.5 ** max(half_lives, min(requests / _HALF_LIFE_REQUESTS, 0.25))
+        kept = 0.5 ** (max(half_lives, min(requests / _HALF_LIFE_REQUESTS, 0.25)) / memory)
         self._as_of = now
         self._drafted = kept * self._drafted + requests
         self._latest_promise = kept * self._latest_promise + promised
@@ -37,10 +41,28 @@ class Acceptance:
         self._promised[seen] += promised[seen]
 
     def estimate(self) -> tuple[np.ndarray, np.ndarray]:
-        """Tokens at each rung, and their variance, which adds up from rung to rung."""
         verified = self._verified.clip(_TINY)
         promise = self._latest_promise / max(self._drafted, _TINY)
         held = (self._accepted / verified + _TINY) / (self._promised / verified + _TINY)
         gains = held * (promise + _TINY)
         variances = 2 * gains / verified.clip(1)  # twice a Poisson count's, as runs go
         return np.cumsum([1, *gains]), np.cumsum([0, *variances])
+
+
+class Acceptance:
+    """A long memory tells close widths apart. A short one replaces it when the traffic changes."""
+
+    def __init__(self, bands: int) -> None:
+        self._short, self._long = _Counts(bands), _Counts(bands)
+
+    def learn(self, now: float, requests: int, accepted: np.ndarray, promised: np.ndarray) -> None:
+        """Sums over a step's requests. `accepted` has only the bands that were verified."""
+        self._short.learn(now, requests, accepted, promised, memory=1)
+        self._long.learn(now, requests, accepted, promised, memory=_LONG_MEMORY)
+
+    def estimate(self) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens at each rung, and their variance, which adds up from rung to rung."""
+        lately, variances = self._short.estimate()
+        if ((lately - self._long.estimate()[0]) ** 2 > 2 * variances).any():
+            self._long = copy.deepcopy(self._short)
+        return self._long.estimate()
