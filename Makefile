@@ -1,13 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint kernels
+NEWEST := .venv/sglang-1.0.1
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+# These meet no SGLang, or take minutes to repeat what the servers' tests show.
+ON_ONE_RELEASE := allreduce_contest bench build cli governor_policy kernel plan tree verify_attention
+
+.PHONY: demo test test-oldest test-newest lint kernels
 
 demo: .venv/installed
 	$(BIN)/sglang-ddtree demo
 
-test: .venv/installed
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+test: test-oldest test-newest
+
+test-oldest: .venv/installed
+	$(PYTEST)
+
+# SGLang 1.0.1's Python, over the compiled packages of 0.5.23.
+test-newest: $(NEWEST)/installed
+	PYTHONPATH=$(CURDIR)/$(NEWEST) SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK=1 \
+		$(PYTEST) $(ON_ONE_RELEASE:%=--ignore tests/test_%.py)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -23,5 +35,10 @@ kernels: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode \
-		--editable '.[test,lint]' 'flash-attn-4>=4.0.0b18'
+		--editable '.[test,lint]' sglang==0.5.23 'flash-attn-4>=4.0.0b18'
+	touch $@
+
+$(NEWEST)/installed: .venv/installed
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --no-deps --target $(NEWEST) \
+		sglang==1.0.1 meteorjson blake3
 	touch $@

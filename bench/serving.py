@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import secrets
 import shlex
 import sys
 import tempfile
@@ -63,7 +64,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--together", action="store_true", help="start all servers at once, if they fit")
     add("--model", help="by default the first that a server lists")
     add("--api-key", help="sent to every server")
-    add("--admin-key", help="for --widths, if the server has one")
+    add("--admin-key", help="for --widths on a URL, if that server has one")
     add("--out", type=Path, default=Path("results"), help="folder for the results")
     return parser.parse_args(argv)
 
@@ -80,7 +81,7 @@ def _named(servers: list[str]) -> dict[str, str]:
     return named
 
 
-def _start(server: str, stack: contextlib.ExitStack) -> Server | None:
+def _start(server: str, admin_key: str, stack: contextlib.ExitStack) -> Server | None:
     if server.startswith(("http://", "https://")):
         return None
     print(f"starting {server}", flush=True)
@@ -88,6 +89,7 @@ def _start(server: str, stack: contextlib.ExitStack) -> Server | None:
         config, *flags = shlex.split(server)
     except ValueError as error:
         raise CommandError(f"cannot split {server!r} into flags: {error}") from error
+    flags += ["--admin-api-key", admin_key]  # without one, SGLang 1.0 forces no width
     if not config.startswith("stand-in:"):
         return stack.enter_context(Server(config, *flags))
     if not (layers := config.removeprefix("stand-in:")).isdecimal() or int(layers) < 2:
@@ -131,9 +133,11 @@ async def _sweep(
             yield {**load, "width": width, **serving_report.median_round(results)}
 
 
-async def _measure(name: str, url: str, args: argparse.Namespace, results: dict[str, Any]) -> None:
+async def _measure(
+    name: str, url: str, admin_key: str | None, args: argparse.Namespace, results: dict[str, Any]
+) -> None:
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        endpoint = Endpoint(session, url, args.api_key, args.admin_key)
+        endpoint = Endpoint(session, url, args.api_key, admin_key)
         await endpoint.connect(args.model, args.prompts[0])
         if not endpoint.takes_extensions:
             print(f"{name} refuses ignore_eos, so its answers may be shorter than the others'")
@@ -164,13 +168,15 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
         "servers": {name: {"given": server} for name, server in servers.items()},
         "rows": [],
     }
+    own_key = secrets.token_hex()
     for group in [list(servers)] if args.together else [[name] for name in servers]:
         with contextlib.ExitStack() as stack:
-            started = {name: _start(servers[name], stack) for name in group}
+            started = {name: _start(servers[name], own_key, stack) for name in group}
             for server in filter(None, started.values()):  # one that is starting slows the others
                 server.wait_until_ready()
             for name, own in started.items():
-                asyncio.run(_measure(name, own.url if own else servers[name], args, results))
+                url, key = (own.url, own_key) if own else (servers[name], args.admin_key)
+                asyncio.run(_measure(name, url, key, args, results))
     return results
 
 

@@ -105,7 +105,13 @@ def _write_tokenizer(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def start(folder: Path, layers: int, flags: list[str], simulate_acceptance: bool = False) -> Server:
+def start(
+    folder: Path,
+    layers: int,
+    flags: list[str],
+    simulate_acceptance: bool = False,
+    plugin: str | None = None,
+) -> Server:
     """There are no weight files: SGLang draws the weights as it starts. Without a flag that names
     ddtree, the server is stock SGLang."""
     for name, config in (("target", _target(layers)), ("dflash", _dflash_drafter(layers))):
@@ -131,6 +137,9 @@ def start(folder: Path, layers: int, flags: list[str], simulate_acceptance: bool
         # Placeholder weights send every token to the same experts: wide steps would be too cheap.
         "SGLANG_SIMULATE_UNIFORM_EXPERTS": "1",
     }
+    if plugin is not None:
+        plugins.environment(plugin, folder)
+        environment["SGLANG_PLUGINS"] += f",{plugin.rpartition('.')[2]}"
     if simulate_acceptance:
         environment[stand_in_plugin.SIMULATE] = "1"
         environment["SGLANG_SIMULATE_ACC_LEN"] = str(stand_in_plugin.DFLASH_TOKENS)

@@ -70,7 +70,7 @@ class _Simulation:
         self._is_greedy, self._next_path = True, 0
 
     def note_batch(self, original: Callable[..., Any], worker: Any, batch: Any, logits: Any) -> Any:
-        self._is_greedy = batch.sampling_info.is_all_greedy
+        self._is_greedy = all(request.sampling_params.top_k == 1 for request in batch.reqs)
         return original(worker, batch, logits)
 
     def accept(self, original: Callable[..., Any], tree: Any, picks: torch.Tensor) -> Any:

@@ -21,4 +21,14 @@ T* data(const TensorView& tensor) {
   return reinterpret_cast<T*>(static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset());
 }
 
+template <typename... Parameters, typename... Arguments>
+void launch_grid(void (*kernel)(Parameters...), dim3 grid, int threads, int64_t stream,
+                 Arguments... arguments) {
+  cudaLaunchConfig_t config = {};
+  config.gridDim = grid;
+  config.blockDim = dim3(threads);
+  config.stream = reinterpret_cast<cudaStream_t>(stream);
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
 }  // namespace ddtree

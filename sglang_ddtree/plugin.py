@@ -23,6 +23,7 @@ def register() -> None:
         release.check()
         _register_argument_hooks()
         _register_algorithm()
+        _register_defragmentation()
     except Exception as error:
         # SGLang would log this and carry on. That is right for servers that do not use us.
         _failure = error
@@ -33,9 +34,10 @@ def register() -> None:
 def _failure_message() -> str:
     if isinstance(_failure, UnsupportedError):
         return str(_failure)
+    wanted = release.NEWEST if release.IS_1_0 else release.TESTED
     return (
         f"sglang-ddtree could not hook into SGLang ({_failure!r}). "
-        f"Reinstall it with `pip install --force-reinstall sglang=={release.TESTED}`."
+        f"Reinstall it with `pip install --force-reinstall sglang=={wanted}`."
     )
 
 
@@ -64,6 +66,12 @@ def _register_algorithm() -> None:
     algorithm.register()
     arguments.register_hooks()
     governor_arguments.register_hooks()
+
+
+def _register_defragmentation() -> None:
+    from sglang_ddtree.defrag import arguments
+
+    arguments.register_hooks()
 
 
 def _create_backend(runner: Any) -> Any:

@@ -23,6 +23,10 @@ def claim(server_args: Any) -> None:
     setattr(server_args, _IS_OURS, True)
 
 
+def is_claimed(server_args: Any) -> bool:
+    return hasattr(server_args, _IS_OURS)
+
+
 def _add_flag(original: Callable[..., None], parser: argparse.ArgumentParser) -> None:
     """SGLang has no way to undo a config's `enable-torch-symm-mem: true`."""
     original(parser)
@@ -38,8 +42,9 @@ def _add_flag(original: Callable[..., None], parser: argparse.ArgumentParser) ->
 def _prepare(original: Callable[[], None]) -> None:
     from sglang.srt.runtime_context import get_device, get_server_args
 
-    if hasattr(server_args := get_server_args(), _IS_OURS):
+    if is_claimed(server_args := get_server_args()):
         from sglang_ddtree.compat.cpu import hooks as cpu_hooks
+        from sglang_ddtree.defrag import arguments as defrag
         from sglang_ddtree.patches import selection
 
         if get_device().device == "cpu":
@@ -49,6 +54,10 @@ def _prepare(original: Callable[[], None]) -> None:
             from sglang_ddtree.allreduce.dispatch import Dispatch
 
             Dispatch().install_hooks()
+        if defrag.is_on(server_args):
+            from sglang_ddtree.defrag import scheduling
+
+            scheduling.install_hooks()
     original()
 
 

@@ -3,14 +3,20 @@
 SGLang's configuration is global, so each probe needs a process of its own.
 """
 
+import importlib
 import json
 import sys
 from types import ModuleType, SimpleNamespace
 
 import torch
 
+from sglang_ddtree.compat import release
 from sglang_ddtree.compat.cpu import environment
 from sglang_ddtree.ops.plan import allocate_plan, count_partitions
+
+
+def _sglangs_benchmark():
+    return importlib.import_module(f"sglang.benchmark.{'model' if release.IS_1_0 else 'one'}_batch")
 
 
 def load_runner(flags):
@@ -23,7 +29,7 @@ def load_runner(flags):
 
     args = prepare_server_args(flags)
     args.resolve_once()
-    from sglang.benchmark import one_batch
+    one_batch = _sglangs_benchmark()
 
     ranks = one_batch.SpawnRanks(world_rank=0, gpu_id=0)
     one_batch.publish(args, role="scheduler", ranks=ranks)
@@ -79,8 +85,9 @@ def buffers(runner):
 
 def kv_scales(runner):
     """With a checkpoint's scale of 1/4, the pool must hold 4 times as much, and logits not move."""
-    from sglang.benchmark import one_batch
     from sglang.srt.layers.radix_attention import RadixAttention
+
+    one_batch = _sglangs_benchmark()
 
     def run():
         runner.req_to_token_pool.clear()

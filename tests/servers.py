@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench import plugins
+from bench import defrag_plugin, plugins
 from sglang_ddtree import ranks
 from sglang_ddtree.cli.server import Server
 from sglang_ddtree.speculation.governor.ladder import OFF
@@ -37,6 +37,7 @@ class Setup:
     needs: str | None = None  # "gpu" or "cpu"
     general: bool = True  # else only the tests that name it use it
     as_kimi: bool = False  # the bundled target, inside Kimi K2.5's wrapper
+    defrags: bool = False
     governed: bool = False  # and forced to its widest, unless a test says otherwise
 
     @property
@@ -46,7 +47,7 @@ class Setup:
 
     @property
     def uses_graphs(self):
-        return "--disable-cuda-graph" not in self.flags
+        return "--disable-decode-cuda-graph" not in self.flags
 
     @property
     def waits_each_step(self):
@@ -64,15 +65,16 @@ class Setup:
         is_rigged = self.governed or self.config == "demo-ddtree"
         env = plugins.environment(rigging.__name__, folder / "plugin") if is_rigged else {}
         env["HF_MODULES_CACHE"] = str(folder / "modules")
-        server = Server(self.config, *flags, env={**env, **self.env})
-        if ADMIN_KEY in flags:
-            server.headers["Authorization"] = f"Bearer {ADMIN_KEY}"
-        return server, model
+        if self.defrags:
+            flags += ["--ddtree-defrag", "auto"]
+            env.update(plugins.environment(defrag_plugin.__name__, folder / "plugin"))
+        flags += ["--admin-api-key", ADMIN_KEY]
+        return Server(self.config, *flags, env={**env, **self.env}), model
 
 
 SETUPS = {
     "reference": Setup("demo-plain", f"--disable-overlap-schedule {_PARSERS}"),
-    "plain": Setup("demo-plain", needs="gpu"),
+    "plain": Setup("demo-plain", needs="gpu", defrags=True),
     "eagle3-chain": Setup(
         "demo-eagle3", _CHAIN, 1.8, env=rigging.OLD_KIMI, as_kimi=True, governed=True
     ),
@@ -84,11 +86,11 @@ SETUPS = {
         governed=True,
         general=False,
     ),
-    "eagle3-tree": Setup("demo-eagle3", "", 2.2, governed=True),
-    "eagle3-paged-tree": Setup("demo-eagle3", "--page-size 16", 2.2, needs="gpu", governed=True),
-    "dflash": Setup(
-        "demo-dflash", f"--admin-api-key {ADMIN_KEY} --enable-metrics", 2.0, governed=True
+    "eagle3-tree": Setup("demo-eagle3", "", 2.2, governed=True, defrags=True),
+    "eagle3-paged-tree": Setup(
+        "demo-eagle3", "--page-size 16", 2.2, needs="gpu", governed=True, defrags=True
     ),
+    "dflash": Setup("demo-dflash", "--enable-metrics", 2.0, governed=True, defrags=True),
     # The target drafts for itself, 3 deep. SGLang hides the prompt's first token from a drafter,
     # which costs a chain 0.3 of its 4 tokens a step; losing more means a fault in its attention.
     "mla-drafter-paged-tree": Setup(
@@ -106,7 +108,7 @@ SETUPS = {
         write_drafter=models.write_target_as_drafter,
         needs="gpu",
     ),
-    "eager": Setup("demo-dflash", "--disable-cuda-graph --page-size 64", 2.0, needs="gpu"),
+    "eager": Setup("demo-dflash", "--disable-decode-cuda-graph --page-size 64", 2.0, needs="gpu"),
     "draft-window": Setup(
         "demo-dflash", "--speculative-draft-window-size 64", 2.0, needs="gpu", governed=True
     ),
@@ -154,6 +156,7 @@ SETUPS = {
         as_kimi=True,
         needs="cpu",
         governed=True,
+        defrags=True,
         general=False,
     ),
     "ddtree-small-pool": Setup(
@@ -161,6 +164,7 @@ SETUPS = {
         "--max-total-tokens 128 --speculative-draft-window-size 32",
         general=False,
         governed=True,
+        defrags=True,
     ),
     "ddtree-not-mla": Setup(
         "demo-ddtree",
@@ -168,6 +172,7 @@ SETUPS = {
         write_model=models.write_qwen3,
         write_drafter=models.write_qwen3_drafter,
         needs="gpu",
+        defrags=True,
         governed=True,
     ),
     # It has no MLA either, and on a CPU it verifies on Triton's kernel in the interpreter.
@@ -180,7 +185,7 @@ SETUPS = {
         general=False,
     ),
     "ddtree-eager": Setup(
-        "demo-ddtree", "--disable-cuda-graph --page-size 64", 3.0, needs="gpu", governed=True
+        "demo-ddtree", "--disable-decode-cuda-graph --page-size 64", 3.0, needs="gpu", governed=True
     ),
     "ddtree-wide-fp8": Setup(
         "demo-ddtree",
@@ -189,6 +194,7 @@ SETUPS = {
         "flashinfer",
         models.write_wide_target,
         needs="gpu",
+        defrags=True,
     ),
 }
 

@@ -14,7 +14,14 @@ from tests.servers import ON_GPU
 def probe(name, config, flags, tmp_path, **env):
     arguments = serve.server_arguments(serve.find_config(config), flags.split())
     done = subprocess.run(
-        [sys.executable, "-m", "tests.runner_probe", name, *arguments, "--disable-cuda-graph"],
+        [
+            sys.executable,
+            "-m",
+            "tests.runner_probe",
+            name,
+            *arguments,
+            "--disable-decode-cuda-graph",
+        ],
         env={
             **os.environ,
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (tmp_path / "rendezvous").as_uri(),

@@ -7,6 +7,7 @@ import pytest
 from transformers import Qwen3NextConfig
 
 from sglang_ddtree import paths
+from sglang_ddtree.compat import release
 from sglang_ddtree.errors import UnsupportedError
 
 DRAFTER = paths.MODELS / "dflash"
@@ -45,7 +46,10 @@ def test_the_tree_and_the_block_have_their_own_widths(resolve, flags, nodes, blo
         ("--speculative-ddtree-budget 8 --speculative-num-draft-tokens 8", "means 9 nodes"),
         ("--speculative-ddtree-budget 8 --speculative-algorithm DFLASH", "needs .*DDTREE"),
         ("--speculative-dflash-block-size 1", "a block that drafts nothing"),
-        ("--tp-size 2 --dp-size 2 --enable-dp-attention", "DP attention"),
+        ("--enable-watermark", "watermarking"),
+        ("--cuda-graph-persistence save", "saved CUDA graphs")
+        if release.IS_1_0
+        else ("--tp-size 2 --dp-size 2 --enable-dp-attention", "DP attention"),
         ("--tp-size 2 --attn-dp-size 2", "DP attention"),
         ("--pp-size 2", r"pipeline parallelism \(--pp-size\)"),
         ("--enable-hierarchical-cache", "the hierarchical cache"),

@@ -11,6 +11,7 @@ from scipy import stats
 from transformers import generation
 
 from sglang_ddtree.cli import chat
+from sglang_ddtree.compat import release
 from tests import models
 from tests.servers import ON_GPU, generate, on, switching
 
@@ -111,6 +112,20 @@ def test_penalties_subtract_before_they_scale(served):
     setting = {"temperature": 0.8, "frequency_penalty": 0.5, "repetition_penalty": 1.3}
     (quantiles,) = sample(served, [setting], each=2)  # which also checks every logprob
     assert p_value(quantiles) > 1e-5
+
+
+@on("ddtree")
+@pytest.mark.skipif(not release.IS_1_0, reason="SGLang 0.5 seeds only deterministic servers")
+def test_a_seed_gives_the_text_of_no_speculation(served, reference):
+    common = {"max_new_tokens": 16, "ignore_eos": True}
+    requests = [
+        (PROMPTS[seed], {**setting, **common, "sampling_seed": seed})
+        for seed, setting in enumerate(SETTINGS)
+    ]
+    rigged = [(prompt, {**asked, "custom_params": switching(served)}) for prompt, asked in requests]
+    pairs = zip(generate(served, rigged), generate(reference, requests), strict=True)
+    equal = [ours.tokens == plain.tokens for ours, plain in pairs]
+    assert sum(equal) >= (4 if ON_GPU else len(SETTINGS))  # rounding may tip a draw
 
 
 @on("ddtree")

@@ -7,11 +7,13 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 from sglang_ddtree import ops
 from sglang_ddtree.ops import plan as planning
+from sglang_ddtree.ops import slot_lists
 from sglang_ddtree.ops.device import gpu
 from sglang_ddtree.ops.kv_move import KvLayers
 from tests.cases import make_case
@@ -99,7 +101,7 @@ def test_refusals_that_only_apply_on_a_gpu():
 
 def sanitizer_workload():
     """Every variant and row-group count, with split, whole and chained pieces and a full ring.
-    Then the tree kernels."""
+    Then the tree and defragmentation kernels."""
     for dtype in (torch.bfloat16, torch.float16):
         for fp8_scale in (None, 0.25):
             for nodes, heads in ((1, 8), (9, 8), (7, 3)):
@@ -117,6 +119,11 @@ def sanitizer_workload():
         slots = torch.arange(tree.tokens.numel(), device="cuda").view_as(tree.tokens)
         pool = logits.new_zeros(slots.numel(), 576)
         KvLayers([pool]).move_accepted(slots, accepted.path)
+        KvLayers([pool, pool[:, :40].clone()]).permute(
+            torch.stack([slots[0], slots[0].flip(0)]).int()
+        )
+        table = np.array([slot_lists.row_for(row, 3) for row in slots])
+        slot_lists.renumber(table, slot_lists.read_pages(table, slots.device))
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")

@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from sglang_ddtree.cli import chat
+from sglang_ddtree.compat import release
 from tests import models
 from tests.servers import CONTEXT, ON_GPU, SETUPS, assert_greedy, generate, on
 
@@ -81,6 +82,8 @@ def test_a_bad_request_leaves_the_server_up(served):
     with pytest.raises(openai.BadRequestError, match="context length"):
         chat.ask(served.client, "word " * 2 * CONTEXT, 8)
     odd = {"min_new_tokens": 1, "stop_token_ids": [-3, 5000], "custom_params": ["not a dict"]}
+    if release.IS_1_0:  # which refuses it
+        del odd["custom_params"]
     if ON_GPU and served.name == "not-mla":  # SGLang's own backend, which our guard never reaches
         del odd["stop_token_ids"]
     prompt = models.chat_tokens(PROMPTS[1])

@@ -11,24 +11,14 @@
 namespace ddtree::tree {
 namespace {
 
-template <typename... Parameters, typename... Arguments>
-void launch(void (*kernel)(Parameters...), dim3 grid, int threads, int64_t stream,
-            Arguments... arguments) {
-  cudaLaunchConfig_t config = {};
-  config.gridDim = grid;
-  config.blockDim = dim3(threads);
-  config.stream = reinterpret_cast<cudaStream_t>(stream);
-  check(cudaLaunchKernelEx(&config, kernel, arguments...));
-}
-
 Lists lists_in(const TensorView& words) {
   return {data<Key>(words), int(words.size(0)), int(words.size(1)), int(words.size(2)) - 1};
 }
 
 template <typename Logit>
 void select_as(TensorView logits, int first_token, Lists out, int64_t stream) {
-  launch(ddtree_select<Logit>, dim3(out.rows, out.parts), kThreads, stream, data<Logit>(logits),
-         logits.stride(0), int(logits.size(1)), first_token, out);
+  launch_grid(ddtree_select<Logit>, dim3(out.rows, out.parts), kThreads, stream,
+              data<Logit>(logits), logits.stride(0), int(logits.size(1)), first_token, out);
 }
 
 // logits [rows, vocab]; lists has one part for each `tokens_a_part()` tokens.
@@ -42,7 +32,7 @@ void select_candidates(TensorView logits, int first_token, TensorView lists, int
 // merged has one part for each `parts_a_merge(length)` of lists.
 void merge_candidates(TensorView lists, TensorView merged, int64_t stream) {
   const Lists out = lists_in(merged);
-  launch(ddtree_merge, dim3(out.rows, out.parts), kThreads, stream, lists_in(lists), out);
+  launch_grid(ddtree_merge, dim3(out.rows, out.parts), kThreads, stream, lists_in(lists), out);
 }
 
 void expand_tree(TensorView lists, TensorView root_tokens, TensorView tokens, TensorView parents,
@@ -59,7 +49,7 @@ void expand_tree(TensorView lists, TensorView root_tokens, TensorView tokens, Te
   p.depths = data<int64_t>(depths);
   p.log_probs = data<float>(log_probs);
   p.mask = data<uint8_t>(mask);
-  launch(ddtree_expand, dim3(batch), kThreads, stream, p);
+  launch_grid(ddtree_expand, dim3(batch), kThreads, stream, p);
 }
 
 void accept_tree(TensorView tokens, TensorView parents, TensorView picks, TensorView path,
@@ -74,12 +64,11 @@ void accept_tree(TensorView tokens, TensorView parents, TensorView picks, Tensor
   p.emitted = data<int64_t>(emitted);
   p.lengths = data<int32_t>(lengths);
   p.bonus = data<int64_t>(bonus);
-  launch(ddtree_accept, dim3(tokens.size(0)), kThreads, stream, p);
+  launch_grid(ddtree_accept, dim3(tokens.size(0)), kThreads, stream, p);
 }
 
 // layers [count, 3] int64.
 void move_accepted(TensorView layers, TensorView slots, TensorView path, int64_t stream) {
-  static_assert(sizeof(Layer) == 3 * sizeof(int64_t));
   MoveParams p;
   p.layers = data<Layer>(layers);
   p.slots = data<int64_t>(slots);
@@ -87,7 +76,7 @@ void move_accepted(TensorView layers, TensorView slots, TensorView path, int64_t
   p.path = data<int64_t>(path);
   p.nodes = slots.size(1);
   p.max_length = path.size(1);
-  launch(ddtree_move_accepted, dim3(path.size(0), layers.size(0)), kMoveThreads, stream, p);
+  launch_grid(ddtree_move_accepted, dim3(path.size(0), layers.size(0)), kMoveThreads, stream, p);
 }
 
 int64_t tokens_a_part() { return kBlockKeys; }

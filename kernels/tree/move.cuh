@@ -1,13 +1,9 @@
 // Moves the KV rows of an accepted path to its request's first node slots, in every layer at once.
 #pragma once
 
-#include <cstdint>
+#include "../layer.cuh"
 
 namespace ddtree::tree {
-
-struct Layer {
-  int64_t address, rows, row_bytes;
-};
 
 struct MoveParams {
   const Layer* layers;

@@ -90,7 +90,7 @@ class Dispatch:
             return stock
         if (winner := self._winner(group, input_)) in (CUSTOM, PCIE, SYMMETRIC):
             return winner
-        return "pynccl" if stock is not None and group.pynccl_comm is not None else None
+        return "pynccl" if stock is not None and entrants.has_pynccl(group) else None
 
     def _run(
         self, original: Callable[..., Any], group: Any, input_: Any, outplace_all_reduce_method: str

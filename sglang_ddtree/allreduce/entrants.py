@@ -23,13 +23,17 @@ OFF_FLAGS = {
 }
 
 
+def has_pynccl(group: Any) -> bool:
+    return group.pynccl_comm is not None and group.pynccl_comm.available
+
+
 def nccl(group: Any) -> Path:
     def run(part: torch.Tensor, residual: torch.Tensor) -> Outputs:
-        if (comm := group.pynccl_comm) is None or not part.is_cuda:
+        if not (part.is_cuda and has_pynccl(group)):
             torch.distributed.all_reduce(part, group=group.device_group)
         else:
-            with comm.change_state(enable=True):
-                comm.all_reduce(part)
+            with group.pynccl_comm.change_state(enable=True):
+                group.pynccl_comm.all_reduce(part)
         return [part]
 
     return Path(NCCL, OFF_FLAGS[NCCL], run)

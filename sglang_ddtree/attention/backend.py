@@ -10,12 +10,12 @@ from sglang.srt.models.deepseek_common.attention_backend_handler import (
     AttentionBackendRegistry,
     AttnForwardMethod,
 )
-from sglang.srt.utils import get_cuda_graph_max_batch_size
 
 from sglang_ddtree import ops
 from sglang_ddtree.attention import support
 from sglang_ddtree.attention.step import Step, snapshot_slots
 from sglang_ddtree.attention.tree_mask import TreeMask
+from sglang_ddtree.compat.installed import seams
 from sglang_ddtree.ops.device import gpu
 
 # FlashInfer's prefill is the faster, and is built for these query-key and value sizes.
@@ -41,7 +41,7 @@ class DDTreeAttnBackend(TritonAttnBackend):
         self._slots = self.req_to_token[:0]
         self._mask: TreeMask | None = None
         if self.num_draft_tokens and not self.is_draft_runner:
-            max_batch = get_cuda_graph_max_batch_size(runner.req_to_token_pool.size)
+            max_batch = seams.max_graph_batch(runner.req_to_token_pool.size)
             self._mask = TreeMask(max_batch, self.num_draft_tokens, self.device)
             self._verify_mask = self._mask.for_sglang
 

@@ -6,9 +6,6 @@ from typing import Any
 
 from sglang.srt.layers.attention.triton_backend import TritonMultiStepDraftBackend
 from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry
-from sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha import (
-    resolve_attn_backend,
-)
 from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
 
 from sglang_ddtree.attention import support
@@ -18,6 +15,7 @@ from sglang_ddtree.attention.gqa_drafter import GqaDrafterBackend
 from sglang_ddtree.attention.triton_tree import TritonTreeBackend
 from sglang_ddtree.compat import hooks, requests
 from sglang_ddtree.compat.cpu.backend import CpuAttnBackend
+from sglang_ddtree.compat.installed import seams
 from sglang_ddtree.plugin import BACKEND
 from sglang_ddtree.speculation.governor.arguments import is_governed
 
@@ -62,7 +60,7 @@ def _install_hooks(runner: Any) -> None:
 
 
 def _choose_mla_method(attention: Any, batch: Any) -> Any:
-    return resolve_attn_backend(batch).choose_mla_method(attention, batch)
+    return seams.backend_for(batch).choose_mla_method(attention, batch)
 
 
 def _add_draft_backend(

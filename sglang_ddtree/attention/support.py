@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sglang_ddtree.compat.release import setting
 from sglang_ddtree.errors import UnsupportedError
 from sglang_ddtree.plugin import ALGORITHM
 
@@ -21,6 +22,8 @@ _SWITCHES = {
     "enable_pdmux": "prefill-decode multiplexing",
     "enable_deterministic_inference": "deterministic inference",
     "enable_multi_layer_eagle": "multi-layer EAGLE",
+    "cuda_graph_persistence": "saved CUDA graphs",
+    "training_free_loop": "looped layers",
     "dllm_algorithm": "diffusion models",
 }
 _KV_DTYPES = (None, "auto", "bf16", "bfloat16", "fp8_e4m3")
@@ -43,7 +46,7 @@ def check_flags(args: Any) -> None:
         if (size := getattr(args, field)) > 1:
             raise refuse(f"{feature} ({_flag(field)} {size})", "Leave that flag out")
     for field, feature in _SWITCHES.items():
-        if getattr(args, field):
+        if setting(args, field):
             raise refuse(f"{feature} ({_flag(field)})", "Leave that flag out")
     for field in ("kv_cache_dtype", "speculative_draft_kv_cache_dtype"):
         if (dtype := getattr(args, field)) not in _KV_DTYPES:

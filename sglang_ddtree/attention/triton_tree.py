@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-from sglang.srt.utils import get_cuda_graph_max_batch_size
 
 from sglang_ddtree.attention.gqa_drafter import GqaDrafterBackend
 from sglang_ddtree.attention.tree_mask import TreeMask
+from sglang_ddtree.compat.installed import seams
 
 
 class TritonTreeBackend(GqaDrafterBackend):
@@ -17,7 +17,7 @@ class TritonTreeBackend(GqaDrafterBackend):
         super().__init__(runner)
         self.use_verify_splitkv = self.use_verify_shared_kv = False  # these ignore the mask
         self.max_context_len = self.req_to_token.shape[1]  # a last step may pass the context's end
-        max_batch = get_cuda_graph_max_batch_size(runner.req_to_token_pool.size)
+        max_batch = seams.max_graph_batch(runner.req_to_token_pool.size)
         self._trees = TreeMask(max_batch, self.num_draft_tokens, self.device)
         self._node = torch.arange(self.num_draft_tokens, device=self.device)
         self._block = 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import json
 import os
 import signal
@@ -49,6 +50,9 @@ class Server:
     def __init__(self, config: str, *flags: str, env: Mapping[str, str] | None = None) -> None:
         self.config = config
         self.headers = {"Content-Type": "application/json"}  # of each `call`
+        for flag, value in itertools.pairwise(flags):
+            if flag == "--admin-api-key":
+                self.headers["Authorization"] = f"Bearer {value}"
         self._stopped = False
         self._reservation = _reserve_port()
         port = self._reservation.getsockname()[1]
@@ -78,6 +82,10 @@ class Server:
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     def log(self) -> str:
         return self._log_path.read_text(errors="replace")

@@ -1,5 +1,6 @@
 """SGLang's hook registry, made to fail loudly."""
 
+import argparse
 from collections.abc import Callable
 from typing import Any
 
@@ -23,9 +24,19 @@ def wrap(target: str, hook: Callable[..., Any]) -> None:
     except Exception as error:
         raise UnsupportedError(
             f"The ddtree backend could not hook {target} ({error!r}), and would misbehave without "
-            f"it. Use an unmodified SGLang {release.TESTED}."
+            f"it. Use an unmodified SGLang {release.TESTED} or {release.NEWEST}."
         ) from error
     _applied.add((target, hook))
+
+
+def add_switch(parser: argparse.ArgumentParser, flag: str, meaning: str) -> None:
+    parser.add_argument(
+        flag,
+        choices=("auto", "off"),
+        type=lambda text: "off" if text == "false" else text,  # YAML reads `off` as false
+        default="off",
+        help=meaning,
+    )
 
 
 def show_in_server_info(key: str, read: Callable[[], object]) -> None:

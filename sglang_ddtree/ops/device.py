@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from sglang_ddtree.ops import compiler
@@ -26,6 +27,12 @@ def gpu(device: torch.device) -> Gpu:
 
 def has_kernels(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda
+
+
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Through pinned memory, so that the host does not wait for the stream."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def launch(device: torch.device, kernel: str, *arguments: object) -> None:

@@ -1,4 +1,4 @@
-"""Turns an accepted path's scattered KV rows into the next rows of its sequence."""
+"""Moves KV rows in all layers at once: those of an accepted path, or any permutation."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ import torch
 from sglang_ddtree.ops import checks, device, tree_reference
 
 _MOVE_BYTES = 16
+MOST_MOVES = 1024  # in one `permute`
 
 
 class KvLayers:
@@ -19,6 +20,7 @@ class KvLayers:
             if not buffer.is_contiguous() or address % _MOVE_BYTES or row_bytes % _MOVE_BYTES:
                 raise ValueError(f"KV rows must be contiguous and aligned to {_MOVE_BYTES} bytes")
         self._buffers = [buffer.view(len(buffer), -1).view(torch.uint8) for buffer in buffers]
+        self._widest_row = max(row_bytes for *_, row_bytes in table)
         self._table = torch.tensor(table, dtype=torch.int64, device=buffers[0].device)
 
     def move_accepted(self, slots: torch.Tensor, path: torch.Tensor) -> None:
@@ -38,3 +40,23 @@ class KvLayers:
             return
         slots = slots if slots.stride(1) == 1 else slots.contiguous()
         device.launch(slots.device, "move_accepted", self._table, slots, path.contiguous())
+
+    def permute(self, moves: torch.Tensor, backward: bool = False) -> None:
+        """Copies rows as if all were read before any is written, in one launch.
+
+        Args:
+            moves: [2, M] int32, sources and then targets. The slots must lie in every buffer.
+            backward: From the targets to the sources.
+        """
+        checks.expect_shape("moves", moves, 2, "M")
+        checks.expect_dtype("moves", moves, torch.int32)
+        checks.expect_one_device(buffers=self._table, moves=moves)
+        if moves.shape[1] > MOST_MOVES:
+            raise ValueError(f"at most {MOST_MOVES} rows move at once, not {moves.shape[1]}")
+        if not device.has_kernels(moves) or moves.shape[1] == 0:
+            sources, targets = moves.flip(0) if backward else moves
+            for buffer in self._buffers:
+                buffer[targets] = buffer[sources]
+            return
+        moves = moves if moves.stride(1) == 1 else moves.contiguous()
+        device.launch(moves.device, "permute_rows", self._table, self._widest_row, moves, backward)

@@ -20,11 +20,16 @@ class DDTreeAlgorithm(CustomSpecAlgo):
     is_dflash_family = _DFLASH.is_dflash_family
     supports_target_verify_for_draft = _DFLASH.supports_target_verify_for_draft
     supports_prefill_shared_read_done = _DFLASH.supports_prefill_shared_read_done
-    supports_grammar_overlap = _DFLASH.supports_grammar_overlap
     # The scheduler calls these, though the base class lacks them.
     need_topk = _DFLASH.need_topk
     carries_draft_hidden_states = _DFLASH.carries_draft_hidden_states
     create_future_map = SpeculativeAlgorithm.create_future_map
+
+    def supports_grammar_overlap(self) -> bool:
+        return True
+
+    # SGLang 1.0 asks these.
+    supports_sampling_barrier = uses_block_verify = supports_grammar_overlap
 
     def get_platform_worker_cls(self) -> None:
         return None

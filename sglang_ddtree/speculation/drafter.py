@@ -18,8 +18,8 @@ from sglang.srt.speculative.dflash_worker_v2 import (
 )
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.speculative.spec_utils import draft_tp_context
-from sglang.srt.utils import get_cuda_graph_max_batch_size
 
+from sglang_ddtree.compat.installed import seams
 from sglang_ddtree.ops.tree import Accepted, Tree
 from sglang_ddtree.speculation.tree_builder import TreeBuilder
 from sglang_ddtree.speculation.window import Window
@@ -45,9 +45,9 @@ class TreeDrafter(DFlashWorkerV2):
         target = self.model_runner.model
         self._embed = unwrap_lora_layer(_resolve_dflash_embedding_module(self.draft_model, target))
         self._builder = TreeBuilder(
-            unwrap_lora_layer(target.lm_head),
+            unwrap_lora_layer(seams.draft_head(self)),
             get_parallel().tp_group,
-            get_cuda_graph_max_batch_size(self.model_runner.req_to_token_pool.size),
+            seams.max_graph_batch(self.model_runner.req_to_token_pool.size),
             self.speculative_num_draft_tokens,
             self.block_size,
             self.device,
@@ -56,6 +56,9 @@ class TreeDrafter(DFlashWorkerV2):
     def init_cuda_graphs(self) -> None:
         with _at_block_width():
             super().init_cuda_graphs()
+
+    def _init_aux_graph_runner(self) -> None:
+        """SGLang 1.0 would capture graphs that only its chain's step replays."""
 
     def _maybe_build_draft_sampler(self) -> TreeBuilder:
         """What this returns is captured at the end of each draft graph."""
@@ -73,7 +76,7 @@ class TreeDrafter(DFlashWorkerV2):
 
     def _draft_batch(self, batch: Any, window: Window, tokens: torch.Tensor) -> ForwardBatch:
         lens, host_lens, host_total = window.prefix_lens, window.host_lens, window.host_total
-        translator = self.draft_model_runner.kv_index_translator
+        translator = seams.slot_ids(self.draft_model_runner)
         plan = window.plan(self.model_runner, window.block_slots)
         if self.use_compact_draft_cache:
             lens, host_lens = self._narrow_to_draft_window(batch, window)

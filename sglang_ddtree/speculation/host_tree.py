@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-from sglang.srt.utils.common import async_d2h
 
+from sglang_ddtree.compat.installed import seams
 from sglang_ddtree.ops.tree import Accepted, Tree
 
 STEPS_KEY = "ddtree_steps"
@@ -13,9 +13,9 @@ STEPS_KEY = "ddtree_steps"
 class HostTree:
     """A tree on its way to the host, for SGLang to walk each request's grammar over."""
 
-    def __init__(self, tree: Tree) -> None:
-        self._parents, self._tokens = async_d2h(tree.parents), async_d2h(tree.tokens)
-        self._arrived = torch.get_device_module(tree.tokens.device).Event()
+    def __init__(self, parents: torch.Tensor, tokens: torch.Tensor) -> None:
+        self._parents, self._tokens = seams.async_d2h(parents), seams.async_d2h(tokens)
+        self._arrived = torch.get_device_module(tokens.device).Event()
         self._arrived.record()
 
     def resolve(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -1,6 +1,6 @@
 """Penalties and minimum lengths, counted along each node's own path.
 
-SGLang's penalizers count one token a step, on the host, which under overlap is a step behind.
+SGLang 0.5's penalizers count one token a step, on the host, which under overlap is a step behind.
 """
 
 from typing import Any
@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from sglang.srt.utils import async_h2d
 
+from sglang_ddtree.compat.installed import seams
 from sglang_ddtree.ops.tree import Accepted, Tree
 
 # Not -inf: if a grammar allowed nothing else, even at a node that is never reached, the sampler
@@ -50,20 +51,24 @@ class Penalties:
         return async_h2d(tokens, dtype=torch.int64, device=self._device)
 
     def start(self, requests: list[Any], sampling_info: Any) -> None:
-        """Before a prefill. SGLang forgets a retracted request's output, so this puts it back."""
+        """Before a prefill. A retracted request comes with output of its own."""
         for row, request in enumerate(requests):
-            params, output = request.sampling_params, request.output_ids
-            if 0 < params.min_new_tokens <= len(output):
-                sampling_info.acc_additive_penalties[row] = 0
-            if not _has_penalties(params):
-                continue
-            counts = self._counts[request] = torch.zeros(self._vocab_size, device=self._device)
-            if output:
-                tokens = self._to_device(list(output))
-                counts.index_add_(0, tokens, counts.new_ones(len(tokens)))
-                sampling_info.acc_additive_penalties[row] += _shift(counts, params)
-                if params.repetition_penalty != 1:
-                    sampling_info.acc_scaling_penalties[row] = _scale(counts, params)
+            if _has_penalties(request.sampling_params):
+                counts = self._counts[request] = torch.zeros(self._vocab_size, device=self._device)
+                if request.output_ids:
+                    tokens = self._to_device(list(request.output_ids))
+                    counts.index_add_(0, tokens, counts.new_ones(len(tokens)))
+            if request.output_ids and seams.PREFILL_FORGETS_PENALTIES:
+                self._remind_prefill(request, sampling_info, row)
+
+    def _remind_prefill(self, request: Any, sampling_info: Any, row: int) -> None:
+        params = request.sampling_params
+        if 0 < params.min_new_tokens <= len(request.output_ids):
+            sampling_info.acc_additive_penalties[row] = 0
+        if _has_penalties(params):
+            sampling_info.acc_additive_penalties[row] += _shift(self._counts[request], params)
+        if params.repetition_penalty != 1:
+            sampling_info.acc_scaling_penalties[row] = _scale(self._counts[request], params)
 
     def apply(
         self, requests: list[Any], logits: torch.Tensor, tree: Tree, positions: torch.Tensor

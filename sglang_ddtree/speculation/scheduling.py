@@ -1,25 +1,25 @@
 """Hooks into SGLang's scheduler: the slots that a step needs, and where an accepted run ends."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.runtime_context import get_schedule, get_spec
+from sglang.srt.runtime_context import get_spec
 
 from sglang_ddtree.compat import hooks
+from sglang_ddtree.compat.installed import seams
 from sglang_ddtree.plugin import ALGORITHM
 
-_SIZING = "sglang.srt.mem_cache.allocation_sizing"
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
-_RESULTS = "sglang.srt.managers.scheduler_components.batch_result_processor"
 
 
+@functools.cache
 def install_hooks() -> None:
+    seams.reserve_slots(_reserved_slots)
+    seams.cut_runs(_cut_run)
+    seams.honour_seeds()
     for target, hook in (
-        (f"{_SIZING}.get_alloc_reserve_per_decode", _reserve),
-        (f"{_SIZING}.page_aligned_decode_alloc_lens", _allocate_reserve),
-        (f"{_SIZING}.get_req_to_token_extra_context_len", _widen_slot_table),
         (f"{_SCHEDULER}.init_req_max_new_tokens", _leave_room_for_a_tree),
-        (f"{_RESULTS}.SchedulerBatchResultProcessor._resolve_spec_v2_tokens", _cut_runs),
         ("sglang.srt.speculative.spec_utils.spec_need_hidden_states", _relays_hidden_states),
         (
             "sglang.srt.speculative.spec_sampling_mask.validate_spec_sampling_mask_request",
@@ -38,20 +38,6 @@ def _reserved_slots() -> int:
     return get_spec().speculative_num_draft_tokens + get_spec().speculative_dflash_block_size
 
 
-def _reserve(original: Callable[[], int]) -> int:
-    return _reserved_slots()
-
-
-def _allocate_reserve(
-    original: Callable[..., Any], requests: list[Any], *, reserve: int, page_size: int
-) -> Any:
-    return original(requests, reserve=_reserved_slots(), page_size=page_size)
-
-
-def _widen_slot_table(original: Callable[[], int]) -> int:
-    return max(original(), _reserved_slots() + get_schedule().page_size)
-
-
 def _leave_room_for_a_tree(original: Callable[..., None], scheduler: Any, request: Any) -> None:
     """SGLang cuts an answer to what the pool holds, but would abort it for want of the reserve."""
     original(scheduler, request)
@@ -66,21 +52,14 @@ def _leave_room_for_a_tree(original: Callable[..., None], scheduler: Any, reques
     params.min_new_tokens = min(params.min_new_tokens, params.max_new_tokens)
 
 
-def _cut_runs(
-    original: Callable[..., list[list[int]]], processor: Any, result: Any, batch: Any
-) -> list[list[int]]:
+def _cut_run(request: Any, run: list[int]) -> None:
     """SGLang tests a whole run for one kind of stop after another, so a later stop can beat an
     earlier one, and it counts reasoning tokens past the end."""
-    runs = original(processor, result, batch)
-    for request, run in zip(batch.reqs, runs, strict=True):
-        if len(run) < 2 or request.is_retracted or request.finished() or request.to_finish:
-            continue
-        if _would_finish(request, run):
-            ends = (end for end in range(1, len(run)) if _would_finish(request, run[:end]))
-            end = next(ends, len(run))
-            request.kv.kv_committed_len -= len(run) - end
-            del run[end:]
-    return runs
+    if len(run) < 2 or request.is_retracted or request.finished() or request.to_finish:
+        return
+    if _would_finish(request, run):
+        ends = (end for end in range(1, len(run)) if _would_finish(request, run[:end]))
+        del run[next(ends, len(run)) :]
 
 
 def _would_finish(request: Any, run: list[int]) -> bool:

@@ -3,14 +3,14 @@
 import json
 from typing import Any
 
+from sglang_ddtree.compat import release
 from sglang_ddtree.errors import UnsupportedError
 from sglang_ddtree.plugin import ALGORITHM, BACKEND
 
 # Each field's feature, and the values that leave it off.
 Features = dict[str, tuple[str, tuple[object, ...]]]
 UNUSED = (None, False)
-# What a step of ours, DDTree's or the governor's, takes no part in.
-OUTSIDE_OUR_STEPS: Features = {
+MORE_THAN_ONE_POOL: Features = {
     "enable_dp_attention": ("DP attention", UNUSED),
     "attn_dp_size": ("DP attention", (1,)),
     "pp_size": ("pipeline parallelism", (1,)),
@@ -19,10 +19,15 @@ OUTSIDE_OUR_STEPS: Features = {
     "enable_lmcache": ("an external KV cache", UNUSED),
     "enable_flexkv": ("an external KV cache", UNUSED),
     "enable_unified_cache_external_linker": ("an external KV cache", UNUSED),
+}
+# What a step of ours, DDTree's or the governor's, takes no part in.
+OUTSIDE_OUR_STEPS: Features = {
+    **MORE_THAN_ONE_POOL,
     "enable_mixed_chunk": ("decoding inside prefill batches", UNUSED),
     "enable_return_hidden_states": ("returning hidden states", UNUSED),
     "return_hidden_states_mode": ("returning hidden states", UNUSED),
     "enable_return_routed_experts": ("returning routed experts", UNUSED),
+    "enable_watermark": ("watermarking", UNUSED),
     "speculative_adaptive": ("SGLang's adaptive speculation", UNUSED),
 }
 _FEATURES: Features = {
@@ -42,7 +47,7 @@ def refuse(what: str, remedy: str) -> UnsupportedError:
 
 def first_in_use(args: Any, features: Features) -> str | None:
     for field, (feature, off) in features.items():
-        if getattr(args, field) not in off:
+        if release.setting(args, field) not in off:
             return f"{feature} (--{field.replace('_', '-')})"
     return None
 
@@ -64,7 +69,16 @@ def check_flags(args: Any) -> None:
         )
 
 
+def draft_ring_obstacle(args: Any) -> tuple[str, str] | None:
+    """SGLang turns the ring on by itself, for windowed drafters on some backends."""
+    if release.setting(args, "speculative_dflash_draft_kv_ring"):
+        return "a ring of draft KV", "Set SGLANG_ENABLE_DFLASH_DRAFT_KV_RING=0"
+    return None
+
+
 def check_resolved(args: Any, verify_backend: str) -> None:
+    if obstacle := draft_ring_obstacle(args):
+        raise refuse(*obstacle)
     if verify_backend != BACKEND:
         raise refuse(
             f"verifying on the {verify_backend} backend, which would not read its tree mask",
@@ -89,10 +103,9 @@ def check_target(target: Any) -> None:
 
 def check_drafter(args: Any, target: Any) -> None:
     from sglang.srt.speculative.dflash_utils import parse_dflash_draft_config
-    from sglang.srt.utils.hf_transformers_utils import get_config
 
     path = args.speculative_draft_model_path
-    config = get_config(
+    config = release.read_model_config(
         path,
         trust_remote_code=args.trust_remote_code,
         revision=args.speculative_draft_model_revision,

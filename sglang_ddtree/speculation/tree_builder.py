@@ -30,7 +30,7 @@ class TreeBuilder:
         tokens, parents, depths, log_probs, mask = (part[:batch] for part in self._trees.tensors)
         return Tree(tokens, parents, depths, log_probs, mask, self._trees.max_depth)
 
-    def __call__(self, hidden_states: torch.Tensor, block_tokens: torch.Tensor) -> None:
+    def __call__(self, hidden_states: torch.Tensor, block_tokens: torch.Tensor, *_: Any) -> None:
         by_request = hidden_states.unflatten(0, (-1, self._block))
         logits = self._logits(by_request[:, 1:].flatten(0, 1))
         first_token = 0

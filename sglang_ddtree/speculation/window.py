@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from sglang_ddtree.compat.installed import seams
+
 
 @dataclass(frozen=True)
 class Window:
@@ -39,7 +41,7 @@ class Window:
 
     def plan(self, runner: Any, slots: torch.Tensor) -> Any:
         """SGLang's record of what a pass writes and reads."""
-        return runner.kv_index_translator.plan(
+        return seams.slot_ids(runner).plan(
             req_pool_indices=self.requests,
             seq_lens=self.prefix_lens,
             seq_lens_cpu=self.host_lens,

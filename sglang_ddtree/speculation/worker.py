@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-from sglang.srt.layers.logprob_processor import compute_spec_logprobs
 from sglang.srt.managers.utils import GenerationBatchResult
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.model_executor.model_runner import SamplingPrewarmResult
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 
 from sglang_ddtree import ops
+from sglang_ddtree.attention.pools import row_buffers
+from sglang_ddtree.compat.installed import seams
 from sglang_ddtree.ops.device import gpu
 from sglang_ddtree.ops.kv_move import KvLayers
 from sglang_ddtree.speculation import sampling, support, verify
@@ -46,7 +46,7 @@ class DDTreeWorker(TreeDrafter):
         return KvLayers(_kv_buffers(self.model_runner.token_to_kv_pool))
 
     def _defer_target_verify_gather(self) -> None:
-        """DFLASH would leave a soft-capped target's logits in shards."""
+        """DFLASH would leave the target's logits in shards."""
 
     def _validate_phase1_sampling_support(self, batch: Any) -> None:
         """DFLASH would warn, on a CPU, that it verifies greedily."""
@@ -67,7 +67,7 @@ class DDTreeWorker(TreeDrafter):
     ) -> GenerationBatchResult:
         if not batch.forward_mode.is_decode():
             self.penalties.start(batch.reqs, batch.sampling_info)
-            return super().forward_batch_generation(batch, on_publish, grammar_barrier)
+            return super().forward_batch_generation(batch, on_publish)
         return self.step(batch, self.speculative_num_draft_tokens, on_publish, grammar_barrier)[0]
 
     def step(
@@ -82,14 +82,14 @@ class DDTreeWorker(TreeDrafter):
         drafted = self.draft_trees(batch, window)
         tree = _first_nodes(drafted, width)
         # Ahead of the verify pass in the stream, so that the grammars work while it runs.
-        host_tree = HostTree(tree) if batch.has_grammar else None
+        host_tree = HostTree(tree.parents, tree.tokens) if batch.has_grammar else None
         positions = window.prefix_lens[:, None] + tree.depths
         verified = verify.run(self, batch, window, tree.tokens, positions, tree.mask)
 
         flat_logits = verified.logits_output.next_token_logits
         logits = flat_logits.unflatten(0, tree.tokens.shape)
         self.penalties.apply(batch.reqs, logits, tree, positions)
-        verify.apply_grammars(batch, host_tree, grammar_barrier, flat_logits)
+        verify.apply_grammars(self, batch, host_tree, grammar_barrier, flat_logits)
         accepted = ops.accept_tree(tree, self.pick(batch, logits))
         new_lens = window.prefix_lens + accepted.lengths
         if on_publish is not None:
@@ -102,14 +102,12 @@ class DDTreeWorker(TreeDrafter):
         self.penalties.commit(batch.reqs, tree, accepted)
         report_steps(batch.reqs, window.prefix_lens, tree, accepted)
 
-        tokens, output = accepted.tokens.view(-1), LogitsProcessorOutput(next_token_logits=None)
+        output = LogitsProcessorOutput(next_token_logits=None)
         if batch.return_logprob:
-            output.next_token_logits = logits[on_path].flatten(0, 1)
-            compute_spec_logprobs(batch, output, tokens, chain_stride=self.block_size)
-            output.next_token_logits = None
+            seams.write_logprobs(batch, output, logits[on_path].flatten(0, 1), accepted.tokens)
         result = GenerationBatchResult(
             logits_output=output,
-            next_token_ids=tokens,
+            next_token_ids=accepted.tokens.view(-1),
             accept_lens=accepted.lengths,
             new_seq_lens=new_lens,
             next_draft_input=make_draft_input_v2(
@@ -122,8 +120,7 @@ class DDTreeWorker(TreeDrafter):
         return result, drafted, accepted
 
     def pick(self, batch: Any, logits: torch.Tensor) -> torch.Tensor:
-        if (bias := batch.sampling_info.logit_bias) is not None:
-            logits += bias[:, None]
+        seams.add_logit_bias(batch.sampling_info, logits)
         return sampling.pick_on_all_ranks(self, batch, logits)
 
 
@@ -136,8 +133,6 @@ def _first_nodes(tree: ops.Tree, width: int) -> ops.Tree:
 
 
 def _kv_buffers(pool: Any) -> list[torch.Tensor]:
-    if type(pool) is MLATokenToKVPool:
-        return list(pool.kv_buffer)
-    if type(pool) is MHATokenToKVPool and pool.kv_cache_layout == "nhd":
-        return [*pool.k_buffer, *pool.v_buffer]
-    raise support.refuse(f"this model's KV pool ({type(pool).__name__})", "Serve another model")
+    if (buffers := row_buffers(pool)) is None:
+        raise support.refuse(f"this model's KV pool ({type(pool).__name__})", "Serve another model")
+    return buffers

@@ -1,4 +1,4 @@
-"""The tree kernels' own source and bindings, compiled for a CPU. See cuda_threads.h."""
+"""The tree and defragmentation kernels' own source, compiled for a CPU. See cuda_threads.h."""
 
 import functools
 import subprocess
@@ -27,14 +27,15 @@ def _library():
             *("-cudart=none", "-include", Path(__file__).with_name("cuda_threads.h")),
             *(f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"),
             *(f"-L{Path(libinfo.find_libtvm_ffi()).parent}", "-ltvm_ffi"),
-            *(paths.KERNELS / "tree" / "bindings.cu", "-o", library),
+            *(paths.KERNELS / part / "bindings.cu" for part in ("tree", "defrag")),
+            *("-o", library),
         ]
         subprocess.run(command, check=True)
         return tvm_ffi.load_module(str(library))
 
 
 def run_kernels_on_cpu(monkeypatch):
-    """Sends CPU tensors down the tree ops' CUDA path."""
+    """Sends CPU tensors down those ops' CUDA path."""
     kernels = _library()
     monkeypatch.setattr(device, "has_kernels", lambda tensor: True)
     monkeypatch.setattr(device, "gpu", lambda where: device.Gpu(0, 1, kernels))

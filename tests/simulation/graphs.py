@@ -70,12 +70,21 @@ def _as_one_kernel(original, *args, **kwargs):
 
 
 class _Backend:
-    """What SGLang's `BaseCudaGraphBackend` describes."""
+    """What SGLang's graph runner asks of a backend."""
 
     capture_session = replay_session = staticmethod(contextlib.nullcontext)
 
+    cache_loc_dtype = torch.int64
+    supports_shared_read_events = False
+
     def __init__(self):
         self._graphs = {}
+
+    def prepare_capture_forward(self, model, *args, **unused):
+        return contextlib.nullcontext(model.forward)
+
+    def prepare_replay(self, batch):
+        return False
 
     def capture_one(self, shape, forward, **unused):
         forward()

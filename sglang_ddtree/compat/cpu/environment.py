@@ -10,6 +10,7 @@ _STAND_INS = Path(__file__).parent / "stand_ins"
 _DEFAULTS = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "TRITON_INTERPRET": "1",  # tree building and paged allocation are Triton kernels
+    "TORCH_COMPILE_DISABLE": "1",  # SGLang's small compiled helpers would take minutes to build
     "SGLANG_NCCL_SO_PATH": os.devnull,  # else tensor parallelism loads NCCL, which needs a GPU
 }
 

@@ -26,7 +26,6 @@ _FEATURES: support.Features = {
     **support.OUTSIDE_OUR_STEPS,
     "speculative_use_rejection_sampling": ("rejection sampling", support.UNUSED),
     "enable_multi_layer_eagle": ("multi-layer EAGLE", support.UNUSED),
-    "enable_watermark": ("watermarking", support.UNUSED),
 }
 
 
@@ -55,12 +54,8 @@ def refuse(what: str, remedy: str) -> UnsupportedError:
 
 def _add_flags(original: Callable[..., None], parser: argparse.ArgumentParser) -> None:
     original(parser)
-    parser.add_argument(
-        FLAG,
-        choices=("auto", "off"),
-        type=lambda text: "off" if text == "false" else text,  # YAML reads `off` as false
-        default="off",
-        help="auto narrows speculation, or switches it off, whenever that measures faster.",
+    hooks.add_switch(
+        parser, FLAG, "auto narrows speculation, or switches it off, whenever that measures faster."
     )
     parser.add_argument(
         _MAX_BATCH_FLAG,
@@ -110,6 +105,8 @@ def _resolve_speculation(server_args: Any, sglang_step: Step) -> None:
             f"verifying on the {backend} backend",
             f"Use --attention-backend {BACKEND}, with an MLA model or with {ALGORITHM}",
         )
+    if obstacle := support.draft_ring_obstacle(args):
+        raise refuse(*obstacle)
     if args.speculative_num_draft_tokens < 2:
         raise refuse("a drafter that drafts nothing", "Raise --speculative-num-draft-tokens")
 

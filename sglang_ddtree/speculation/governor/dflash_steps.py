@@ -1,28 +1,23 @@
 """Steps of any width for the algorithms with a DFlash drafter."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-from sglang.srt.layers.logprob_processor import compute_spec_logprobs
 from sglang.srt.managers.utils import GenerationBatchResult
-from sglang.srt.speculative.dflash_utils import apply_dflash_verify_logits_adjustments
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
-from sglang.srt.speculative.spec_sampling_mask import SpeculativeSamplingMaskCapture
-from sglang.srt.speculative.spec_utils import GrammarTree
 
 from sglang_ddtree import ops
+from sglang_ddtree.compat.installed import seams
 from sglang_ddtree.speculation import sampling, verify
 from sglang_ddtree.speculation.governor import arguments
 from sglang_ddtree.speculation.governor.backlog import Backlog
 from sglang_ddtree.speculation.governor.stopwatch import Evidence
-from sglang_ddtree.speculation.host_tree import report_steps
+from sglang_ddtree.speculation.host_tree import HostTree, report_steps
 from sglang_ddtree.speculation.window import Window
 
 _Callback = Callable[..., None] | None
-_Constrain = Callable[[torch.Tensor], None]
+_Pick = Callable[[Any], torch.Tensor]  # [B, 1] tokens; adds logprobs to the target's output
 # Projecting features reads 0.6 GB of weights at Kimi's shape, however few tokens it is for.
 _STEPS_AT_ONCE = 32
 
@@ -33,8 +28,8 @@ class DFlashSteps:
     can_draft = True  # from the draft KV cache alone
 
     def __init__(self, worker: Any) -> None:
-        if worker.lilicorr is not None:
-            raise arguments.refuse("a drafter with a LiLiCorr head", "Use a plain DFlash drafter")
+        if worker.lilicorr is not None or seams.has_corrector(worker):
+            raise arguments.refuse("a LiLiCorr head or a corrector", "Use a plain DFlash drafter")
         self._worker, self._chain_step = worker, worker.forward_batch_generation
         self._backlog = Backlog(_STEPS_AT_ONCE)
         most = worker.model_runner.req_to_token_pool.size
@@ -46,6 +41,7 @@ class DFlashSteps:
 
     def catch_up(self) -> None:
         if self._backlog:
+            seams.await_draft_cache(self._worker)
             features, slots, positions = (part.flatten(0, 1) for part in self._backlog.take())
             self._worker._append_target_hidden_to_draft_kv_by_loc(
                 target_hidden=features, cache_loc=slots.view(-1), positions=positions.view(-1)
@@ -62,20 +58,17 @@ class DFlashSteps:
         if self._backlog.has_other_requests(batch) or self._backlog.is_full:
             self.catch_up()
         window, roots = Window.of_roots(batch), batch.spec_info.bonus_tokens.view(-1, 1)
-        host_tree = GrammarTree.from_linear_chain(roots) if batch.has_grammar else None
+        lengths = self._ones[: len(roots)]
+        pick = self._prepare_pick(batch, window, roots, grammar_barrier)
         verified = verify.run(self._worker, batch, window, roots, window.block_positions)
-        new_lens, lengths = window.prefix_lens + 1, self._ones[: len(roots)]
+        new_lens = window.prefix_lens + 1
         if on_publish is not None:
             on_publish(new_lens)
 
-        output = LogitsProcessorOutput(verified.logits_output.next_token_logits)
-        constrain = functools.partial(verify.apply_grammars, batch, host_tree, grammar_barrier)
-        tokens = self._pick(batch, window, roots, output, constrain)
-        if batch.return_logprob:
-            compute_spec_logprobs(batch, output, tokens, chain_stride=1)
-        output.next_token_logits = None
-
-        features = verified.logits_output.hidden_states[: len(roots)].clone()
+        output = verified.logits_output
+        tokens = pick(output).view(-1)
+        features = output.hidden_states[: len(roots)].clone()
+        output.next_token_logits = output.hidden_states = None
         self._backlog.add(batch, features, window.block_slots, window.block_positions)
         return GenerationBatchResult(
             logits_output=output,
@@ -87,31 +80,18 @@ class DFlashSteps:
             speculative_num_draft_tokens=1,
         )
 
-    def _pick(
-        self, batch: Any, window: Window, roots: torch.Tensor, output: Any, constrain: _Constrain
-    ) -> torch.Tensor:
-        """From logits that are adjusted as in a speculating step, and left so in `output`."""
-        logits, info = output.next_token_logits, batch.sampling_info
-        processor = self._worker._target_logits_processor
-        if processor is not None and processor.is_deferred_shard(logits):
-            logits = output.next_token_logits = processor.finish_deferred_gather(logits)
-        apply_dflash_verify_logits_adjustments(
-            next_token_logits=logits, sampling_info=info, draft_token_num=1
-        )
-        constrain(logits)
-        masks = SpeculativeSamplingMaskCapture.from_logits(
-            info,
-            next_token_logits=logits,
-            draft_input=batch.spec_info,
-            draft_token_num=1,
-            bs=len(roots),
-        )
-        picks = sampling.pick_on_all_ranks(self._worker, batch, logits[:, None])
-        if masks is not None:
-            output.sampling_mask_output = masks.build_output(
-                out_tokens=picks, commit_lens=self._ones[: len(roots)]
-            )
-        return picks.view(-1)
+    def _prepare_pick(
+        self, batch: Any, window: Window, roots: torch.Tensor, barrier: _Callback
+    ) -> _Pick:
+        """Ahead of the verify pass in the stream, so that the grammars work while it runs."""
+        root = seams.ChainRoot(self._worker, batch, roots, barrier)
+
+        def pick(output: Any) -> torch.Tensor:
+            picks = sampling.pick_on_all_ranks(self._worker, batch, root.adjust(output)[:, None])
+            root.commit(output, picks, self._ones[: len(roots)])
+            return picks
+
+        return pick
 
 
 class TreeSteps(DFlashSteps):
@@ -128,15 +108,22 @@ class TreeSteps(DFlashSteps):
         result, drafted, accepted = self._worker.step(batch, width, *callbacks)
         return result, (accepted.path, drafted.log_probs)
 
-    def _pick(
-        self, batch: Any, window: Window, roots: torch.Tensor, output: Any, constrain: _Constrain
-    ) -> torch.Tensor:
-        worker, logits = self._worker, output.next_token_logits[:, None]
-        tree = ops.Tree(roots, *self._shape, max_depth=0)
-        worker.penalties.apply(batch.reqs, logits, tree, window.block_positions)
-        constrain(output.next_token_logits)
-        picks = worker.pick(batch, logits)
-        accepted = ops.Accepted(tree.depths, self._ones, picks.view(-1), picks)
-        worker.penalties.commit(batch.reqs, tree, accepted)
-        report_steps(batch.reqs, window.prefix_lens, tree, accepted)
-        return accepted.bonus
+    def _prepare_pick(
+        self, batch: Any, window: Window, roots: torch.Tensor, barrier: _Callback
+    ) -> _Pick:
+        worker, tree = self._worker, ops.Tree(roots, *self._shape, max_depth=0)
+        host_tree = HostTree(tree.parents[: len(roots)], roots) if batch.has_grammar else None
+
+        def pick(output: Any) -> torch.Tensor:
+            logits = output.next_token_logits
+            worker.penalties.apply(batch.reqs, logits[:, None], tree, window.block_positions)
+            verify.apply_grammars(worker, batch, host_tree, barrier, logits)
+            picks = worker.pick(batch, logits[:, None])
+            accepted = ops.Accepted(tree.depths, self._ones, picks.view(-1), picks)
+            worker.penalties.commit(batch.reqs, tree, accepted)
+            report_steps(batch.reqs, window.prefix_lens, tree, accepted)
+            if batch.return_logprob:
+                seams.write_logprobs(batch, output, logits, picks)
+            return picks
+
+        return pick

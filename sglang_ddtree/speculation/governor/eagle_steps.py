@@ -6,15 +6,12 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-from sglang.srt.layers.moe.utils import (
-    speculative_moe_a2a_backend_context,
-    speculative_moe_backend_context,
-)
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.speculative.eagle_info import EagleDraftInput
 from sglang.srt.speculative.eagle_worker_common import run_eagle_verify
 from sglang.srt.speculative.spec_utils import draft_tp_context
 
+from sglang_ddtree.compat.installed import seams
 from sglang_ddtree.speculation.governor.backlog import Backlog
 from sglang_ddtree.speculation.governor.stopwatch import Evidence
 
@@ -69,9 +66,8 @@ class EagleSteps:
             topk=1,
             num_draft_tokens=1,
             device=worker.device,
-            metadata_ready_pre_pad=False,
             finalize_tree_path=False,
-            grammar_barrier=grammar_barrier,
+            **seams.eagle_verify_options(worker, grammar_barrier),
         )
         if on_publish is not None:
             on_publish(result.new_seq_lens)
@@ -95,11 +91,7 @@ class EagleSteps:
             accept_lens=torch.full_like(batch.seq_lens, steps, dtype=torch.int32),
             next_draft_input=EagleDraftInput(),
         )
-        with (
-            draft_tp_context(self._drafter.parallel_layout),
-            speculative_moe_backend_context(),
-            speculative_moe_a2a_backend_context(),
-        ):
+        with draft_tp_context(self._drafter.parallel_layout), seams.eagle_draft_scope():
             self._drafter._draft_extend_for_decode(batch, run)
         self._batch_before_backlog = None
         return run.next_draft_input

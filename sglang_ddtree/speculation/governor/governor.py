@@ -59,6 +59,10 @@ class Governor:
         self._stopwatch.end_step(width, load, evidence)
         return result
 
+    def catch_up(self) -> None:
+        """Before slots change their numbers."""
+        self._steps.catch_up()
+
     def _choose(self, batch: Any, load: Load) -> tuple[int, Reason]:
         now = time.monotonic() - self._started
         for sample in self._stopwatch.finished():
@@ -80,6 +84,6 @@ def _start(original: Callable[[Any], None], scheduler: Any, backend: Any) -> Non
     with torch.no_grad():
         graphs.capture()
     governor = Governor(worker, scheduler.spec_algorithm.name, policy, graphs)
-    worker.forward_batch_generation = governor.forward
+    worker.forward_batch_generation, scheduler.ddtree_governor = governor.forward, governor
     hooks.show_in_server_info("governor", governor.report.summary)
     admin.install_scheduler_hook(policy)

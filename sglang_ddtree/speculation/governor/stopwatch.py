@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from sglang.srt.utils.common import async_d2h
 
+from sglang_ddtree.compat.installed import seams
 from sglang_ddtree.speculation.governor.costs import Load
 from sglang_ddtree.speculation.governor.ladder import Ladder
 from sglang_ddtree.speculation.governor.policy import Sample
@@ -53,7 +53,7 @@ class Stopwatch:
         self._last_end.record()
 
     def end_step(self, width: int, load: Load, evidence: Evidence) -> None:
-        copy = async_d2h if self._on_gpu else torch.clone
+        copy = seams.async_d2h if self._on_gpu else torch.clone
         start, on_host = self._last_end, tuple(map(copy, evidence))
         self.end_pass()
         if start is not None:

@@ -73,7 +73,18 @@ def copy_all_layer_kv_cache_cpu(
         layer[targets] = layer[sources]
 
 
-# SGLang has these two in Triton as well, which the interpreter runs on a CPU.
+# SGLang has these three in Triton as well, which the interpreter runs on a CPU.
+
+
+@torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", mutates_args=())
+def _murmur_hash32(seeds: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
+    from sglang.kernels.ops.sampling.murmur_hash import murmur_hash32_kernel
+
+    shape, block = (len(seeds), len(columns)), 1024
+    hashed = torch.empty(shape, dtype=torch.uint32)
+    launch = murmur_hash32_kernel[len(seeds), -(-len(columns) // block)]
+    launch(seeds, positions, columns, hashed, *shape, BLOCK_SIZE=block)
+    return hashed
 
 
 def build_tree_kernel_efficient_cpu(*args: Any) -> None:

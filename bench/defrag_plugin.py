@@ -1,0 +1,86 @@
+"""Loaded into a server under test: lets a request steer defragmentation, and shows more of it.
+
+The mode in a request's `custom_params` lasts until another request names one.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from sglang_ddtree.compat import hooks
+from sglang_ddtree.defrag import layout
+
+KEY = "defrag"
+AUTO = "auto"
+HOLD = "hold"  # starts no repair
+SCATTER = "scatter"  # moves every live page to a random one, and then holds
+STIR = "stir"  # scatters and repairs in turn, for as long as requests run
+_PACKAGE = "sglang_ddtree.defrag"
+
+
+def register() -> None:
+    if "sglang.srt.managers.scheduler" in sys.modules:  # else it runs no model
+        hooks.wrap("sglang.srt.managers.scheduler.Scheduler.run_event_loop", _install)
+
+
+def _install(original: Callable[[Any], None], scheduler: Any) -> None:
+    steering = _Steering()
+    hooks.wrap(f"{_PACKAGE}.repairer.Repairer.tick", steering.tick)
+    hooks.wrap(f"{_PACKAGE}.layout.plan", steering.plan)
+    hooks.wrap(f"{_PACKAGE}.report.Report.spent", steering.spent)
+    hooks.show_in_server_info("slice_seconds", lambda: steering.slices)
+    hooks.show_in_server_info("gpu_bytes", torch.cuda.memory_reserved)
+    original(scheduler)
+
+
+class _Steering:
+    def __init__(self) -> None:
+        self._mode, self._asker = AUTO, None
+        self._scatters_next = False
+        self._random = np.random.default_rng(0)
+        self.slices: list[float] = []  # since the mode was named
+
+    def tick(
+        self,
+        original: Callable[..., None],
+        repairer: Any,
+        passes: int,
+        requests: Any,
+        is_idle: bool,
+    ) -> None:
+        running = requests()
+        for request in running:
+            asked = request.sampling_params.custom_params
+            if isinstance(asked, dict) and KEY in asked and request is not self._asker:
+                self._mode, self._asker, self.slices = asked[KEY], request, []
+                self._scatters_next = self._mode in (SCATTER, STIR)
+                repairer.survey_soon()
+        if self._mode == STIR and running:
+            repairer.survey_soon()
+        original(repairer, passes, requests, is_idle)
+        if self._mode == STIR and repairer._repair is not None:
+            repairer._repair.exception()  # waits for the plan, which else takes several steps
+
+    def plan(
+        self, original: Callable[..., layout.Plan], survey: layout.Survey, pages: int, run: int
+    ) -> layout.Plan:
+        plan, scatters = original(survey, pages, run), self._scatters_next
+        self._scatters_next = (
+            self._mode == STIR
+            and not scatters
+            and self._asker is not None
+            and not self._asker.finished()
+        )
+        if scatters:
+            targets = 1 + self._random.permutation(pages)[: len(survey.pages)]
+            return layout.Plan(plan.share_before, survey.pages.copy(), targets)
+        if self._mode in (HOLD, SCATTER):
+            return layout.Plan(plan.share_before, plan.sources[:0], plan.targets[:0])
+        return plan
+
+    def spent(self, original: Callable[..., None], report: Any, seconds: float) -> None:
+        self.slices.append(seconds)
+        original(report, seconds)

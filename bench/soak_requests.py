@@ -1,0 +1,108 @@
+"""The soak's chat requests, good and bad, for the bundled model with 640 tokens of context."""
+
+import functools
+import json
+import random
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from sglang_ddtree.cli import chat
+
+_PATTERN = r"    (return|raise|if) [a-z_.]{8,20}"
+_SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"enum": ["self", "path"]}, "strict": {"type": "boolean"}},
+    "required": ["name", "strict"],
+    "additionalProperties": False,
+}
+_MALFORMED: list[dict[str, Any] | bytes] = [
+    b'{"messages": [',
+    b"\xff\xfe",
+    b"[]",
+    {"messages": []},
+    {"messages": "def f():"},
+    {"temperature": -1},
+    {"top_p": 7},
+    {"max_tokens": -5},
+    {"frequency_penalty": "high"},
+    {"logit_bias": {"999999": 1}},
+    {"regex": "(unclosed"},
+    {
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "x", "schema": {"type": 7}},
+        }
+    },
+]
+_WEIGHTS = {
+    "greedy": 5,
+    "shared prefix": 5,
+    "sampled": 4,
+    "regex": 1,
+    "json": 1,
+    "aborted": 1,
+    "dropped": 1,
+    "over-long": 0.6,
+    "malformed": 1.4,
+}
+_prompts = functools.cache(chat.held_out_prompts)
+
+
+@dataclass(frozen=True)
+class Request:
+    kind: str
+    body: bytes
+
+    @property
+    def is_bad(self) -> bool:
+        return self.kind in ("over-long", "malformed")
+
+    def accepts(self, text: str) -> bool:
+        if self.kind == "json":  # the model may fill its whole answer with spaces
+            bare = re.sub(r"\s", "", text)
+            whole = (
+                f'{{"name":"{n}","strict":{s}}}'
+                for n in ("self", "path")
+                for s in ("true", "false")
+            )
+            return any(answer.startswith(bare) for answer in whole)
+        return self.kind != "regex" or re.fullmatch(_PATTERN, text) is not None
+
+
+def draw(rng: random.Random) -> Request:
+    (kind,) = rng.choices(list(_WEIGHTS), list(_WEIGHTS.values()))
+    text = f"# {rng.randrange(10**6)}\n{rng.choice(_prompts())[-400:]}"
+    if kind == "shared prefix":
+        first = 3 * rng.randrange(4)
+        text = "\n".join(_prompts()[first : first + 3])[: rng.randint(150, 300)] + text[:200]
+    elif kind == "over-long":
+        text *= 60
+    body = {
+        "model": "demo",
+        "messages": [{"role": "user", "content": text}],
+        "max_tokens": rng.choice((1, 8, 30, 60, 160)),
+        "temperature": 0,
+        "logprobs": True,
+        "top_logprobs": 1,
+        "return_meta_info": True,
+    }
+    if isinstance(changes := _changes(kind, rng), bytes):
+        return Request(kind, changes)
+    return Request(kind, json.dumps({**body, **changes}).encode())
+
+
+def _changes(kind: str, rng: random.Random) -> dict[str, Any] | bytes:
+    if kind == "malformed":
+        return rng.choice(_MALFORMED)
+    if kind == "sampled":
+        extra = dict(rng.sample([("top_p", 0.9), ("top_k", 5), ("frequency_penalty", 0.5)], k=1))
+        return {"temperature": rng.choice((0.6, 1.0)), "ignore_eos": True, **extra}
+    if kind == "regex":
+        return {"regex": _PATTERN, "temperature": 1, "max_tokens": 48}
+    if kind == "json":
+        schema = {"name": "file", "schema": _SCHEMA}
+        return {"response_format": {"type": "json_schema", "json_schema": schema}, "max_tokens": 32}
+    if kind in ("aborted", "dropped"):
+        return {"stream": True, "return_meta_info": False, "max_tokens": 200, "ignore_eos": True}
+    return {}

@@ -1,0 +1,126 @@
+"""SGLang's KV rows, with everything that names them: the request table, the tree, the free list.
+
+Queued requests name only tree nodes, and a chunked request has its row of the table.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from sglang_ddtree.defrag.layout import Plan, Survey
+from sglang_ddtree.defrag.moves import Moves
+from sglang_ddtree.defrag.tree_index import TreeIndex
+from sglang_ddtree.ops import device, slot_lists
+from sglang_ddtree.ops.kv_move import MOST_MOVES, KvLayers
+
+# About half a millisecond at 1.2 TB/s. Kimi's rows take four rounds, which is the host's limit too.
+_SLICE_BYTES, _MOST_ROUNDS = 320e6, 4
+
+
+class Pool:
+    """`requests` are those that the scheduler is running. Rows that others hold, such as sessions,
+    are renumbered whole, but not laid out."""
+
+    def __init__(
+        self, tree_cache: Any, buffers: Sequence[torch.Tensor], on_flush: Callable[[], None]
+    ) -> None:
+        self._allocator = tree_cache.token_to_kv_pool_allocator
+        self._request_pool = tree_cache.req_to_token_pool
+        self._tree = TreeIndex(tree_cache.tree_core, on_flush)
+        self._layers = KvLayers(buffers)
+        self.page_size = self._allocator.page_size
+        self.pages = self._allocator.size // self.page_size
+        self.device = buffers[0].device
+        self._new_pages = torch.arange(self.pages + 1, dtype=torch.int32, device=self.device)
+        self.slot_bytes = sum(buffer[0].nbytes for buffer in buffers)
+        rounds = int(_SLICE_BYTES // (MOST_MOVES * self.slot_bytes))
+        self._rounds = min(max(rounds, 1), _MOST_ROUNDS)
+
+    def warm_up(self) -> None:
+        """Loads the kernels and pins the memory, which would else stall the first slices."""
+        for count in {min(2**power, self.pages // 2) for power in range(12)}:
+            pages = np.arange(1, 2 * count + 1, dtype=np.int32)
+            self.move_a_slice(Moves(Plan(0, pages[:count], pages[count:]), self.pages), [])
+        free = np.array([slot_lists.row_for(self._allocator.free_pages, 1)])
+        slot_lists.read_pages(free, self.device)
+        self.sort_free_pages()
+        self.survey([])()
+
+    def sort_free_pages(self) -> None:
+        self._allocator.free_pages = self._allocator.free_pages.sort().values
+
+    def survey(self, requests: Iterable[Any]) -> Callable[[], Survey]:
+        """What it returns waits for the copy to the host, so is for another thread."""
+        tails, parents = [], self._tree.parent_rows()
+        for row, request in _by_row(requests).items():
+            start = -(-request.kv.cache_protected_len // self.page_size) * self.page_size
+            if start < request.kv.kv_allocated_len:
+                tails.append(self._request_slots(row, start, request.kv.kv_allocated_len))
+                parents.append(self._tree.row_of(request.last_node))
+        table = self._with_tree(tails)
+        pages = slot_lists.read_pages(table, self.device)
+        # Always of one size, so that torch reuses the pinned memory.
+        room = torch.empty(max(self.pages, len(pages)), dtype=torch.int32, pin_memory=pages.is_cuda)
+        on_host = room[: len(pages)].copy_(pages, non_blocking=True)
+        arrived = torch.get_device_module(self.device).Event()
+        arrived.record()
+
+        def collect() -> Survey:
+            arrived.synchronize()
+            return Survey(on_host.numpy(), slot_lists.page_counts(table), np.array(parents))
+
+        return collect
+
+    def move_a_slice(self, moves: Moves, requests: Iterable[Any]) -> int:
+        """Returns the rows moved. If it raises, every row is where its slot number says."""
+        taken = moves.take(self._rounds, MOST_MOVES // self.page_size)
+        if not taken.rounds:
+            return 0
+        rounds = [self._as_rows(pages) for pages in taken.rounds]
+        uploaded = device.upload(
+            np.concatenate([*rounds, taken.net], 1, dtype=np.int32), self.device
+        )
+        *on_device, net = uploaded.split([part.shape[1] for part in (*rounds, taken.net)], dim=1)
+        table, moved = self._holders(requests), []
+        old = net[0].long()
+        try:
+            self._new_pages.index_copy_(0, old, net[1])
+            for rows in on_device:
+                self._layers.permute(rows)
+                moved.append(rows)
+            slot_lists.renumber(table, self._new_pages)  # one launch, so all or nothing
+        except Exception:
+            for rows in reversed(moved):
+                self._layers.permute(rows, backward=True)
+            raise
+        finally:
+            self._new_pages.index_copy_(0, old, net[0])
+        return sum(rows.shape[1] for rows in rounds)
+
+    def _as_rows(self, pages: np.ndarray) -> np.ndarray:
+        return (pages[..., None] * self.page_size + np.arange(self.page_size)).reshape(2, -1)
+
+    def _holders(self, requests: Iterable[Any]) -> np.ndarray:
+        pool = self._request_pool
+        ends = {row: request.kv.kv_allocated_len for row, request in _by_row(requests).items()}
+        if len(ends) + len(pool.free_slots) < pool.size:
+            others = set(range(1, pool.size + 1)).difference(pool.free_slots, ends)
+            ends.update(dict.fromkeys(others, pool.req_to_token.shape[1]))
+        lists = [self._request_slots(row, 0, end) for row, end in ends.items()]
+        return self._with_tree([*lists, slot_lists.row_for(self._allocator.free_pages, 1)])
+
+    def _request_slots(self, row: int, start: int, end: int) -> slot_lists.Row:
+        """By arithmetic, since slicing a tensor for each request would be most of a slice."""
+        table = self._request_pool.req_to_token
+        size = table.element_size()
+        address = table.data_ptr() + (row * table.stride(0) + start) * size
+        return address, end - start, size, self.page_size
+
+    def _with_tree(self, lists: list[slot_lists.Row]) -> np.ndarray:
+        return np.concatenate([self._tree.table, np.array(lists, dtype=np.int64).reshape(-1, 4)])
+
+
+def _by_row(requests: Iterable[Any]) -> dict[int, Any]:
+    return {request.kv.req_pool_idx: request for request in requests if request.kv.holds_kv}

@@ -1,0 +1,102 @@
+"""Puts defragmentation into SGLang's scheduler, just before it forms each batch.
+
+A step may still be running there. A slice is queued behind it on the GPU, and the host never waits.
+"""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_observability, get_parallel
+
+from sglang_ddtree.attention.pools import row_buffers
+from sglang_ddtree.compat import hooks
+from sglang_ddtree.compat.installed import seams
+from sglang_ddtree.defrag import prevention
+from sglang_ddtree.defrag.arguments import refuse
+from sglang_ddtree.defrag.repairer import Repairer
+from sglang_ddtree.defrag.report import Report
+
+logger = logging.getLogger(__name__)
+
+_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+
+
+def install_hooks() -> None:
+    """Before the radix cache exists."""
+    envs.SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND.set("python")
+    logger.info("ddtree: defragmentation selects SGLang's Python radix core, which can move slots.")
+    # SGLang calls this once everything is built, and before it reports that it is ready.
+    hooks.wrap(f"{_SCHEDULER}.get_init_info", _start)
+
+
+def _start(original: Callable[[Any], Any], scheduler: Any) -> Any:
+    cache, ranks = scheduler.tree_cache, get_parallel().tp_group
+    report = Report(get_observability().enable_metrics and ranks.rank_in_group == 0)
+    settle, agree = functools.partial(_settle, scheduler), functools.partial(_lowest, ranks)
+    repairer = Repairer(cache, _buffers(scheduler), report, settle, agree)
+    repairer.pool.warm_up()
+
+    prevention.keep_free_pages_sorted(cache.token_to_kv_pool_allocator)
+    if scheduler.draft_worker is not None:
+        hooks.wrap(seams.DECODE_ALLOCATION, functools.partial(prevention.reserve_whole_runs, cache))
+    hooks.wrap(f"{_SCHEDULER}.get_next_batch_to_run", functools.partial(_tick, repairer))
+    hooks.wrap(
+        f"{_SCHEDULER}.maybe_sleep_on_idle",
+        lambda sleep, scheduler: None if repairer.is_busy else sleep(scheduler),
+    )
+    hooks.show_in_server_info("defrag", lambda: {**report.summary(), "busy": repairer.is_busy})
+    return original(scheduler)
+
+
+def _buffers(scheduler: Any) -> list[torch.Tensor]:
+    """A drafter's pool has the target's slot numbers."""
+    runners, allocator = [scheduler.tp_worker.model_runner], scheduler.token_to_kv_pool_allocator
+    if scheduler.draft_worker is not None:
+        runners += scheduler.draft_worker._draft_model_runners()
+    by_address = {}
+    for pool in (runner.token_to_kv_pool for runner in runners):
+        buffers = row_buffers(pool)
+        if buffers is None or min(map(len, buffers)) < allocator.size + allocator.page_size:
+            raise refuse(f"this model's KV pool ({type(pool).__name__})", "Serve another model")
+        by_address.update({buffer.data_ptr(): buffer for buffer in buffers})
+    return list(by_address.values())
+
+
+def _tick(
+    repairer: Repairer,
+    original: Callable[..., Any],
+    scheduler: Any,
+    running_batch: Any,
+    last_batch: Any,
+) -> Any:
+    def requests() -> list[Any]:
+        chunked = [scheduler.chunked_req] if scheduler.chunked_req else []
+        return [*running_batch.reqs, *(last_batch.reqs if last_batch else ()), *chunked]
+
+    repairer.tick(scheduler.forward_ct, requests, is_idle=last_batch is None)
+    return original(scheduler, running_batch, last_batch)
+
+
+def _settle(scheduler: Any) -> None:
+    """The drafter's pool may lag: in the governor's backlog, or on a stream of DFLASH's own."""
+    worker, is_on_gpu = scheduler.draft_worker, scheduler.device == "cuda"
+    has_own_stream = is_on_gpu and scheduler.enable_overlap
+    with torch.cuda.stream(scheduler.forward_stream if has_own_stream else None):
+        if governor := getattr(scheduler, "ddtree_governor", None):
+            governor.catch_up()
+        if scheduler.spec_algorithm.is_dflash():
+            seams.await_draft_cache(worker)
+    if has_own_stream:
+        torch.cuda.current_stream().wait_stream(scheduler.forward_stream)
+
+
+def _lowest(ranks: Any, state: int) -> int:
+    if ranks.world_size == 1:
+        return state
+    states = torch.tensor([state])
+    torch.distributed.all_reduce(states, torch.distributed.ReduceOp.MIN, ranks.cpu_group)
+    return int(states)
