@@ -25,9 +25,8 @@ from sglang_ddtree.errors import CommandError
 FORMAT_VERSION = 1
 _WAVES = 10
 _MOST_GROWTH = 1.05  # of memory, over the second half
-# SGLang admits too many requests for this pool, and so must retract some.
 _FLAGS = (
-    "--ddtree-defrag auto --max-total-tokens 3072 --context-length 640 --chunked-prefill-size 256 "
+    "--ddtree-defrag auto --max-total-tokens 2560 --context-length 640 --chunked-prefill-size 256 "
     "--max-running-requests 32 --cuda-graph-max-bs-decode 32 --schedule-conservativeness 0.1"
 )
 
@@ -117,6 +116,8 @@ class Soak:
 
 def start(folder: Path, flags: list[str]) -> Server:
     environment = plugins.environment(defrag_plugin.__name__, folder)
+    # SGLang then admits too many requests for the pool, and must retract some.
+    environment["SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION"] = "8"
     return Server("demo-ddtree", *_FLAGS.split(), *flags, env=environment)
 
 

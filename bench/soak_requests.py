@@ -20,6 +20,7 @@ _MALFORMED: list[dict[str, Any] | bytes] = [
     b'{"messages": [',
     b"\xff\xfe",
     b"[]",
+    b"7",
     {"messages": []},
     {"messages": "def f():"},
     {"temperature": -1},
@@ -81,7 +82,7 @@ def draw(rng: random.Random) -> Request:
     body = {
         "model": "demo",
         "messages": [{"role": "user", "content": text}],
-        "max_tokens": rng.choice((1, 8, 30, 60, 160)),
+        "max_tokens": rng.choice((1, 8, 30, 60, 240)),
         "temperature": 0,
         "logprobs": True,
         "top_logprobs": 1,

@@ -3,6 +3,7 @@
 import gzip
 import json
 import time
+import urllib.error
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -81,6 +82,9 @@ def test_chunked_prefill_and_cache_hits_up_to_the_context_limit(served):
 def test_a_bad_request_leaves_the_server_up(served):
     with pytest.raises(openai.BadRequestError, match="context length"):
         chat.ask(served.client, "word " * 2 * CONTEXT, 8)
+    with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
+        served.server.call("/v1/chat/completions", [])
+    assert b"must be a JSON object, not a list" in refusal.value.read()
     odd = {"min_new_tokens": 1, "stop_token_ids": [-3, 5000], "custom_params": ["not a dict"]}
     if release.IS_1_0:  # which refuses it
         del odd["custom_params"]

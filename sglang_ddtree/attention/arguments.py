@@ -15,7 +15,7 @@ from sglang.srt.arg_groups.overrides import (
 
 from sglang_ddtree import ranks
 from sglang_ddtree.attention import support
-from sglang_ddtree.compat import release
+from sglang_ddtree.compat import release, requests
 from sglang_ddtree.compat.cpu import environment
 from sglang_ddtree.compat.resolution import Step, declare, declared, hook_steps, uses_ddtree
 from sglang_ddtree.plugin import BACKEND
@@ -41,6 +41,7 @@ def _fields_naming_us(server_args: Any, *fields: str) -> list[str]:
 def _check_flags(server_args: Any, sglang_step: Step) -> None:
     support.check_flags(resolving_view(server_args))
     ranks.claim(server_args)
+    requests.install_front_end_hooks()
     sglang_step(server_args)
 
 

@@ -1,4 +1,4 @@
-"""Keeps SGLang's scheduler from crashing on an odd request."""
+"""Keeps SGLang from crashing on an odd request, or from calling it an error of its own."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +11,23 @@ def install_hooks() -> None:
     hooks.wrap(
         "sglang.srt.managers.scheduler.Scheduler.init_req_max_new_tokens", _drop_unknown_stops
     )
+
+
+def install_front_end_hooks() -> None:
+    hooks.wrap("fastapi.routing.solve_dependencies", _refuse_other_json)
+
+
+async def _refuse_other_json(original: Callable[..., Any], **parts: Any) -> Any:
+    """SGLang's validators take any JSON for an object, and so answer a list with HTTP 500."""
+    from fastapi import HTTPException
+
+    try:
+        return await original(**parts)
+    except (AttributeError, TypeError) as error:
+        if isinstance(body := parts.get("body"), dict | None):
+            raise
+        kind = type(body).__name__
+        raise HTTPException(400, f"The body must be a JSON object, not a {kind}.") from error
 
 
 def _drop_unknown_stops(original: Callable[..., None], scheduler: Any, request: Any) -> None:

@@ -68,6 +68,8 @@ class Pool:
         arrived.record()
 
         def collect() -> Survey:
+            if self.device.type == "cuda":  # or this thread would open a context on the first GPU
+                torch.cuda.set_device(self.device)
             arrived.synchronize()
             return Survey(on_host.numpy(), slot_lists.page_counts(table), np.array(parents))
 
