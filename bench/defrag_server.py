@@ -67,7 +67,7 @@ def compare(without: Client, with_defrag: Client) -> dict[str, Any]:
     with_defrag.generate(2, defrag_plugin.SCATTER)
     with_defrag.wait_for_repair()
     rows["churned"] = with_defrag.measure()
-    with_defrag.generate(2 * _TOKENS, defrag_plugin.AUTO)
+    with_defrag.generate(5 * _TOKENS, defrag_plugin.AUTO)
     slices = with_defrag.wait_for_repair()["slice_seconds"]
     rows["compacted"] = with_defrag.measure()
     shares = dict(zip(("p50", "p99", "longest"), np.percentile(slices, (50, 99, 100)), strict=True))

@@ -159,7 +159,7 @@ class Traffic:
                 self.release(request, keep=True)
 
     def release(self, request: Any, keep: bool) -> None:
-        request.sampling_params.max_new_tokens = 0
+        request.sampling_params.max_new_tokens = len(request.output_ids)
         request.update_finish_state()
         self._common.release_kv_cache(request, self.cache, checkpoint=keep)
         self.running.remove(request)

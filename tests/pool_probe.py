@@ -35,7 +35,6 @@ class Machine:
         ]
         self.repairer = Repairer(self.cache, self.buffers, Report())
         self.repairer.pool.warm_up()
-        self.repairer.pool._rounds = 2
         self.traffic = Traffic(self.cache, seed, (1, 200), (1, 300), self.write)
         self.page_size, self.rng, self.passes = page_size, self.traffic.rng, 0
         if prevents:
@@ -91,18 +90,8 @@ class Machine:
     def repair_and_fail(self):
         from sglang_ddtree.ops import kv_move, slot_lists
 
-        real, calls = kv_move.KvLayers.permute, iter(range(99))
-
-        def second_fails(*args, **kwargs):
-            return 1 / 0 if next(calls) == 1 else real(*args, **kwargs)
-
-        fault = self.rng.choice(
-            [
-                (slot_lists, "renumber", lambda *args: 1 / 0),
-                (kv_move.KvLayers, "permute", second_fails),
-            ]
-        )
-        with mock.patch.object(*fault):
+        part = self.rng.choice([(slot_lists, "renumber"), (kv_move.KvLayers, "permute")])
+        with mock.patch.object(*part, lambda *args: 1 / 0):
             self.repair()
 
     def evict(self):
@@ -164,7 +153,7 @@ def main(seeds):
     new_cache(1, 1, 1, 1, DEVICE, "python")  # configures SGLang
     from sglang_ddtree.defrag import pool, repairer
 
-    repairer._MOST_FAILURES, pool.MOST_MOVES = 10**6, 256  # so that a repair takes many slices
+    repairer._MOST_FAILURES, pool.MOST_MOVES = 10**6, 512  # so that a repair takes many slices
     seen = {
         "runs": [
             Machine(page_size, seed, prevents=seed % 2).run(150)

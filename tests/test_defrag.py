@@ -74,12 +74,9 @@ def test_every_slice_is_a_permutation_and_together_they_make_the_plan(seed):
     targets = np.roll(sources, 1) if seed % 2 else 1 + rng.permutation(100)[:count]
     moves, contents = Moves(layout.Plan(0, sources, targets), 100), np.arange(101)
     while moves:
-        before, taken = contents.copy(), moves.take(rounds=3, pages_a_round=8)
-        for old, new in taken.rounds:
-            assert len(old) <= 8 and sorted(old) == sorted(set(new))
-            contents[new] = contents[old]
-        before[taken.net[1]] = before[taken.net[0]]
-        assert (before == contents).all()
+        old, new = moves.take(most_pages=8)
+        assert len(old) <= 8 and sorted(old) == sorted(set(new))
+        contents[new] = contents[old]
     assert (contents[targets] == sources).all()
 
 

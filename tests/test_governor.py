@@ -69,6 +69,7 @@ def test_speculation_resumes_with_its_normal_acceptance(served):
             delay + steps_for(served, prompt + answer[: pause + delay], more - delay, [widest])[1]
         )
 
+    page = served.server.call("/server_info")["page_size"]
     resumed = cached = fresh = 0
     for text in PROMPTS[20 : 28 if ON_GPU else 21]:
         prompt = models.chat_tokens(text)
@@ -81,7 +82,7 @@ def test_speculation_resumes_with_its_normal_acceptance(served):
         assert_no_slot_is_lost(served)
         steps_for(served, prompt, pause + 1, [OFF])
         reply, steps = steps_for(served, turn, more, [widest])
-        assert reply.meta["cached_tokens"] > len(prompt)
+        assert reply.meta["cached_tokens"] >= (len(turn) - 2) // page * page
         cached += steps
         fresh += max(from_a_fresh_prefill(prompt, paused.tokens, delay) for delay in delays)
     print(f"{served.name}: {resumed} steps resumed, {cached} from the cache, {fresh} fresh")

@@ -38,30 +38,30 @@ def plan(survey: Survey, pool_pages: int, run: int) -> Plan:
     """Leaves the runs alone that it can, and packs the other pages into the widest gaps."""
     if len(survey.pages) == 0:
         return Plan(1.0, _NOTHING, _NOTHING)
-    pages, is_first = _chains(survey, pool_pages)
-    runs = _runs(pages, is_first)
-    share, best = _share(runs, run), _share(_lengths(is_first), run)
+    pages, firsts = _chains(survey, pool_pages)
+    starts, lengths = _long_runs(pages, firsts, run)
+    chains = np.diff(firsts, append=len(pages))
+    share, best = float(lengths.sum() / len(pages)), chains[chains >= run].sum() / len(pages)
     if best - share < LEAST_GAIN:
         return Plan(share, _NOTHING, _NOTHING)
 
-    run_of_page = runs[_owners(runs)]
     for least_kept in (run, 16 * run, len(pages) + 1):
-        is_kept = run_of_page >= least_kept
+        kept = lengths >= least_kept
+        is_kept = _covered(starts[kept], lengths[kept], len(pages))
         room = _widest_gaps_first(pages[is_kept], pool_pages)
-        loose = np.flatnonzero(~is_kept)
-        packed = pages.copy()
-        packed[loose], free = room[: len(loose)], room[len(loose) :]
-        free_runs = _runs(free, np.arange(len(free)) == 0)
-        leaves_scraps = free_runs[free_runs < run].sum() > _NEAR_ENOUGH * pool_pages
-        if not leaves_scraps and _share(_runs(packed, is_first), run) >= best - _NEAR_ENOUGH:
+        packed, loose = pages.copy(), len(pages) - np.count_nonzero(is_kept)
+        packed[~is_kept], free = room[:loose], room[loose:]
+        scraps = len(free) - _long_runs(free, _NOTHING, run)[1].sum()
+        reached = _long_runs(packed, firsts, run)[1].sum() / len(pages)
+        if scraps <= _NEAR_ENOUGH * pool_pages and reached >= best - _NEAR_ENOUGH:
             break
     moves = packed != pages
     return Plan(share, pages[moves], packed[moves])
 
 
 def _chains(survey: Survey, pool_pages: int) -> tuple[np.ndarray, np.ndarray]:
-    """The pages as attention reads them, each stretch followed by its longest child, and whether
-    each starts a chain."""
+    """The pages as attention reads them, each stretch followed by its longest child, and where
+    each such chain starts."""
     lengths, parents, own = survey.lengths, survey.parents, np.arange(len(survey.lengths))
     heirs = np.full(len(own) + 1, -1)
     by_length = np.argsort(lengths, kind="stable")
@@ -72,50 +72,50 @@ def _chains(survey: Survey, pool_pages: int) -> tuple[np.ndarray, np.ndarray]:
         heads, depths = heads[heads], depths + depths[heads]
     order = np.lexsort((depths, heads))
 
-    old_starts, new_starts = _starts(lengths)[order], _starts(lengths[order])
-    places = np.arange(len(survey.pages))
-    pages = survey.pages[places + (old_starts - new_starts)[_owners(lengths[order])]]
-    is_first = np.zeros(len(pages), dtype=bool)
-    is_first[new_starts[~follows[order]]] = True
+    pages = _reordered(survey.pages, lengths, order)
 
     # Were a page listed twice, its moves would be no permutation.
-    place_of = np.empty(pool_pages + 1, dtype=places.dtype)
-    place_of[pages] = places
-    if pages.min() < 1 or (place_of[pages] != places).any():
+    is_owned = np.zeros(pool_pages + 1, dtype=bool)
+    is_owned[pages] = True
+    if np.count_nonzero(is_owned[1:]) != len(pages):
         raise ValueError("two requests or cached prefixes own one page, or the padding page")
-    return pages, is_first
+    return pages, _starts(lengths[order])[~follows[order]]
 
 
 def _widest_gaps_first(taken: np.ndarray, pool_pages: int) -> np.ndarray:
-    is_open = np.ones(pool_pages + 1, dtype=bool)
-    is_open[0] = is_open[taken] = False
-    room = np.flatnonzero(is_open)
-    gaps = _runs(room, np.arange(len(room)) == 0)
-    order = np.argsort(-gaps, kind="stable")
-    shifts = _starts(gaps)[order] - _starts(gaps[order])
-    return room[np.arange(len(room)) + shifts[_owners(gaps[order])]]
+    is_open = np.ones(pool_pages + 2, dtype=bool)
+    is_open[[0, -1]] = is_open[taken] = False
+    starts, ends = 1 + np.flatnonzero(is_open[1:] != is_open[:-1]).reshape(-1, 2).T
+    order = np.argsort(starts - ends, kind="stable")
+    return _ranges(starts[order], (ends - starts)[order])
 
 
-def _runs(pages: np.ndarray, is_first: np.ndarray) -> np.ndarray:
-    breaks = is_first.copy()
-    breaks[1:] |= np.diff(pages) != 1
-    return _lengths(breaks)
+def _long_runs(pages: np.ndarray, firsts: np.ndarray, run: int) -> tuple[np.ndarray, np.ndarray]:
+    """Their starts and lengths. None goes on into one of `firsts`."""
+    follows = np.zeros(len(pages) + 1, dtype=bool)
+    np.equal(pages[1:], pages[:-1] + 1, out=follows[1:-1])
+    follows[firsts] = False
+    starts, lasts = np.flatnonzero(follows[1:] != follows[:-1]).reshape(-1, 2).T
+    lengths = lasts + 1 - starts
+    return starts[lengths >= run], lengths[lengths >= run]
 
 
-def _share(runs: np.ndarray, long: int) -> float:
-    return float(runs[runs >= long].sum() / runs.sum())
+def _covered(starts: np.ndarray, lengths: np.ndarray, size: int) -> np.ndarray:
+    is_covered = np.zeros(size, dtype=bool)
+    is_covered[_ranges(starts, lengths)] = True
+    return is_covered
 
 
-def _lengths(is_first: np.ndarray) -> np.ndarray:
-    return np.diff(np.flatnonzero(is_first), append=len(is_first))
+def _reordered(pages: np.ndarray, lengths: np.ndarray, order: np.ndarray) -> np.ndarray:
+    return pages[_ranges(_starts(lengths)[order], lengths[order])]
+
+
+def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """End to end. None may be empty."""
+    steps = np.ones(lengths.sum(), dtype=np.int32)
+    steps[_starts(lengths)] = starts - np.concatenate([[0], starts + lengths - 1])[:-1]
+    return steps.cumsum(dtype=np.int32)
 
 
 def _starts(lengths: np.ndarray) -> np.ndarray:
     return lengths.cumsum() - lengths
-
-
-def _owners(lengths: np.ndarray) -> np.ndarray:
-    """For each page of these pieces, the number of its piece."""
-    owners = np.zeros(lengths.sum(), dtype=np.int32)
-    owners[_starts(lengths)[1:]] = 1
-    return owners.cumsum(dtype=np.int32)

@@ -15,9 +15,6 @@ from sglang_ddtree.defrag.tree_index import TreeIndex
 from sglang_ddtree.ops import device, slot_lists
 from sglang_ddtree.ops.kv_move import MOST_MOVES, KvLayers
 
-# About half a millisecond at 1.2 TB/s. Kimi's rows take four rounds, which is the host's limit too.
-_SLICE_BYTES, _MOST_ROUNDS = 320e6, 4
-
 
 class Pool:
     """`requests` are those that the scheduler is running. Rows that others hold, such as sessions,
@@ -34,13 +31,10 @@ class Pool:
         self.pages = self._allocator.size // self.page_size
         self.device = buffers[0].device
         self._new_pages = torch.arange(self.pages + 1, dtype=torch.int32, device=self.device)
-        self.slot_bytes = sum(buffer[0].nbytes for buffer in buffers)
-        rounds = int(_SLICE_BYTES // (MOST_MOVES * self.slot_bytes))
-        self._rounds = min(max(rounds, 1), _MOST_ROUNDS)
 
     def warm_up(self) -> None:
         """Loads the kernels and pins the memory, which would else stall the first slices."""
-        for count in {min(2**power, self.pages // 2) for power in range(12)}:
+        for count in {min(2**power, self.pages // 2) for power in range(10)}:
             pages = np.arange(1, 2 * count + 1, dtype=np.int32)
             self.move_a_slice(Moves(Plan(0, pages[:count], pages[count:]), self.pages), [])
         free = np.array([slot_lists.row_for(self._allocator.free_pages, 1)])
@@ -77,32 +71,25 @@ class Pool:
 
     def move_a_slice(self, moves: Moves, requests: Iterable[Any]) -> int:
         """Returns the rows moved. If it raises, every row is where its slot number says."""
-        taken = moves.take(self._rounds, MOST_MOVES // self.page_size)
-        if not taken.rounds:
+        pages = moves.take(MOST_MOVES // self.page_size)
+        if not pages.size:
             return 0
-        rounds = [self._as_rows(pages) for pages in taken.rounds]
-        uploaded = device.upload(
-            np.concatenate([*rounds, taken.net], 1, dtype=np.int32), self.device
-        )
-        *on_device, net = uploaded.split([part.shape[1] for part in (*rounds, taken.net)], dim=1)
-        table, moved = self._holders(requests), []
-        old = net[0].long()
+        old, new = rows = device.upload(pages, self.device)
+        if self.page_size > 1:
+            offsets = np.arange(self.page_size, dtype=np.int32)
+            slots = (pages[..., None] * self.page_size + offsets).reshape(2, -1)
+            rows = device.upload(slots, self.device)
+        table, places = self._holders(requests), old.long()
+        self._layers.permute(rows)
         try:
-            self._new_pages.index_copy_(0, old, net[1])
-            for rows in on_device:
-                self._layers.permute(rows)
-                moved.append(rows)
+            self._new_pages.index_copy_(0, places, new)
             slot_lists.renumber(table, self._new_pages)  # one launch, so all or nothing
         except Exception:
-            for rows in reversed(moved):
-                self._layers.permute(rows, backward=True)
+            self._layers.permute(rows, backward=True)
             raise
         finally:
-            self._new_pages.index_copy_(0, old, net[0])
-        return sum(rows.shape[1] for rows in rounds)
-
-    def _as_rows(self, pages: np.ndarray) -> np.ndarray:
-        return (pages[..., None] * self.page_size + np.arange(self.page_size)).reshape(2, -1)
+            self._new_pages.index_copy_(0, places, old)
+        return rows.shape[1]
 
     def _holders(self, requests: Iterable[Any]) -> np.ndarray:
         pool = self._request_pool

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from sglang.srt.environ import envs
-from sglang.srt.runtime_context import get_observability, get_parallel
+from sglang.srt.runtime_context import get_observability, get_parallel, get_schedule
 
 from sglang_ddtree.attention.pools import row_buffers
 from sglang_ddtree.compat import hooks
@@ -83,13 +83,12 @@ def _tick(
 
 def _settle(scheduler: Any) -> None:
     """The drafter's pool may lag: in the governor's backlog, or on a stream of DFLASH's own."""
-    worker, is_on_gpu = scheduler.draft_worker, scheduler.device == "cuda"
-    has_own_stream = is_on_gpu and scheduler.enable_overlap
+    has_own_stream = not get_schedule().disable_overlap_schedule and scheduler.device == "cuda"
     with torch.cuda.stream(scheduler.forward_stream if has_own_stream else None):
         if governor := getattr(scheduler, "ddtree_governor", None):
             governor.catch_up()
         if scheduler.spec_algorithm.is_dflash():
-            seams.await_draft_cache(worker)
+            seams.await_draft_cache(scheduler.draft_worker)
     if has_own_stream:
         torch.cuda.current_stream().wait_stream(scheduler.forward_stream)
 

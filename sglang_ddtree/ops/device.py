@@ -35,6 +35,16 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+@functools.cache
+def _entry_point(device: torch.device, kernel: str) -> Any:
+    return gpu(device).kernels[kernel]
+
+
 def launch(device: torch.device, kernel: str, *arguments: object) -> None:
+    """torch's `Stream` objects and device guards would take longer than the launch itself."""
+    current = torch.cuda.current_device()
+    if device.index in (None, current):
+        _entry_point(device, kernel)(*arguments, torch._C._cuda_getCurrentRawStream(current))
+        return
     with torch.cuda.device(device):
-        gpu(device).kernels[kernel](*arguments, torch.cuda.current_stream().cuda_stream)
+        launch(device, kernel, *arguments)

@@ -66,7 +66,7 @@ class TreeDrafter(DFlashWorkerV2):
 
     def draft_trees(self, batch: Any, window: Window) -> Tree:
         tokens = torch.full_like(window.block_slots, self._mask_token_id)
-        tokens[:, 0] = batch.spec_info.bonus_tokens
+        tokens.select(1, 0).copy_(batch.spec_info.bonus_tokens)
         forward_batch = self._draft_batch(batch, window, tokens.view(-1))
         with torch.inference_mode(), draft_tp_context(self.draft_parallel_layout):
             output = self.draft_model_runner.forward(forward_batch)

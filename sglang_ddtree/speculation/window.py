@@ -27,8 +27,8 @@ class Window:
     def of(cls, batch: Any, offsets: torch.Tensor, block: int, nodes: int) -> "Window":
         """`offsets` counts at least to the wider of the two."""
         requests, lens = batch.req_pool_indices, _lens(batch, block)
-        positions = lens[0][:, None] + offsets[: max(block, nodes)]
-        slots = batch.req_to_token_pool.req_to_token[requests[:, None], positions].long()
+        positions = lens[0].unsqueeze(1) + offsets[: max(block, nodes)]
+        slots = batch.req_to_token_pool.req_to_token[requests.unsqueeze(1), positions].long()
         parts = _first(positions, block), _first(slots, block), _first(slots, nodes)
         return cls(requests, *lens, *parts)
 

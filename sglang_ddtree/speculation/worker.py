@@ -38,7 +38,8 @@ class DDTreeWorker(TreeDrafter):
     def init_attention_backends(self) -> None:
         super().init_attention_backends()
         _kv_buffers(self.model_runner.token_to_kv_pool)  # refuses other pools at start-up
-        self._rows = torch.arange(self.model_runner.req_to_token_pool.size, device=self.device)
+        rows = torch.arange(self.model_runner.req_to_token_pool.size, device=self.device)
+        self._first_rows = functools.cache(lambda batch: rows[:batch, None])
 
     @functools.cached_property
     def _kv_layers(self) -> KvLayers:
@@ -83,7 +84,7 @@ class DDTreeWorker(TreeDrafter):
         tree = _first_nodes(drafted, width)
         # Ahead of the verify pass in the stream, so that the grammars work while it runs.
         host_tree = HostTree(tree.parents, tree.tokens) if batch.has_grammar else None
-        positions = window.prefix_lens[:, None] + tree.depths
+        positions = window.prefix_lens.unsqueeze(1) + tree.depths
         verified = verify.run(self, batch, window, tree.tokens, positions, tree.mask)
 
         flat_logits = verified.logits_output.next_token_logits
@@ -95,7 +96,7 @@ class DDTreeWorker(TreeDrafter):
         if on_publish is not None:
             on_publish(new_lens)
 
-        on_path = self._rows[: len(new_lens), None], accepted.path  # -1 fetches a row to ignore
+        on_path = self._first_rows(len(batch.reqs)), accepted.path  # -1 fetches a row to ignore
         features = verified.logits_output.hidden_states.unflatten(0, tree.tokens.shape)[on_path]
         self._kv_layers.move_accepted(window.node_slots, accepted.path)
         self.extend_draft_cache(window, accepted, features.flatten(0, 1))
