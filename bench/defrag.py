@@ -14,6 +14,7 @@ import torch
 
 from bench import defrag_pool, defrag_server, machine, stand_in, stand_in_plugin
 from sglang_ddtree.errors import CommandError
+from sglang_ddtree.measure.timing import Roofline
 
 FORMAT_VERSION = 1
 _PARTS = ("planning", "kernel", "moves", "churn", "server")
@@ -22,20 +23,19 @@ _PARTS = ("planning", "kernel", "moves", "churn", "server")
 def _measure(part: str, args: argparse.Namespace, flags: list[str]) -> Any:
     if part == "planning":
         return defrag_pool.planning_times()
+    if part == "churn":
+        return defrag_pool.churn_both_ways(args.slots)
     machine.require_gpu()
     torch.cuda.empty_cache()
     if part == "kernel":
         return defrag_pool.kernel_times()
     if part == "moves":
         dtypes = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
-        return {
-            name: defrag_pool.move_bandwidth(defrag_pool.kimi_buffers(args.slots, dtype, "cuda"))
+        rates = {
+            name: defrag_pool.move_gb_per_s(defrag_pool.kimi_buffers(args.slots, dtype, "cuda"))
             for name, dtype in dtypes.items()
         }
-    if part == "churn":
-        buffers = defrag_pool.kimi_buffers(args.slots, torch.bfloat16, "cuda")
-        settings = {"SGLang's allocation": False, "with prevention": True}
-        return {name: defrag_pool.churn_and_repair(buffers, on) for name, on in settings.items()}
+        return {**rates, "copy": Roofline.measure().copy_gb_per_s}
     with (
         tempfile.TemporaryDirectory() as folder,
         defrag_server.start(Path(folder, "off"), args.layers, args.context, "off", flags) as off,
@@ -59,9 +59,8 @@ def _lines(part: str, found: Any) -> Iterator[str]:
             times = (f"{pool} {row[pool]:.1f}" for pool in ("fresh", "churned", "compacted"))
             yield f"{row['prefix']:,} tokens, {row['nodes']} nodes, us: {', '.join(times)}"
     elif part == "moves":
-        for name, row in found.items():
-            share = row["gb_per_s"] / row["copy_gb_per_s"]
-            yield f"{name}: {row['gb_per_s']:.0f} GB/s, {share:.2f} of the copy bandwidth"
+        for name, rate in found.items():
+            yield f"{name}: {rate:.0f} GB/s, {rate / found['copy']:.2f} of the copy bandwidth"
     elif part == "churn":
         for name, row in found.items():
             fills = ", ".join(f"{share:.1%}" for share in row["share_after_each_fill"])

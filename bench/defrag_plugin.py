@@ -40,6 +40,7 @@ class _Steering:
     def __init__(self) -> None:
         self._mode, self._asker = AUTO, None
         self._scatters_next = False
+        self._is_first_rank = torch.distributed.get_rank() == 0
         self._random = np.random.default_rng(0)
         self.slices: list[float] = []  # since the mode was named
 
@@ -61,7 +62,7 @@ class _Steering:
         if self._mode == STIR and running:
             repairer.survey_soon()
         original(repairer, passes, requests, is_idle)
-        if self._mode == STIR and repairer._repair is not None:
+        if self._mode == STIR and repairer._repair is not None and self._is_first_rank:
             repairer._repair.exception()  # waits for the plan, which else takes several steps
 
     def plan(

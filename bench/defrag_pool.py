@@ -14,7 +14,7 @@ from sglang_ddtree.defrag import layout
 from sglang_ddtree.defrag.moves import Moves
 from sglang_ddtree.measure.contenders import OURS, measure
 from sglang_ddtree.measure.problem import Problem, Shape
-from sglang_ddtree.measure.timing import Roofline, microseconds_each
+from sglang_ddtree.measure.timing import microseconds_each
 from sglang_ddtree.ops.kv_move import MOST_MOVES, KvLayers
 
 _RUN = layout.long_run(1)
@@ -28,7 +28,17 @@ def kimi_buffers(slots: int, dtype: torch.dtype, device: str) -> list[torch.Tens
     return [empty(slots + 1, 1, width) for width in [576] * 61 + [128] * 12]
 
 
-def churn_and_repair(buffers: list[torch.Tensor], prevents: bool) -> dict[str, Any]:
+def churn_both_ways(slots: int) -> dict[str, dict[str, Any]]:
+    """The shares do not depend on the rows, so without a GPU there is one narrow layer."""
+    if torch.cuda.is_available():
+        buffers = kimi_buffers(slots, torch.bfloat16, "cuda")
+    else:
+        buffers = [torch.empty(slots + 1, 1, 8, dtype=torch.bfloat16)]
+    settings = {"SGLang's allocation": False, "with prevention": True}
+    return {name: _churn_and_repair(buffers, prevents) for name, prevents in settings.items()}
+
+
+def _churn_and_repair(buffers: list[torch.Tensor], prevents: bool) -> dict[str, Any]:
     """32 conversations at a time, until the pool has been filled three times."""
     slots, device = len(buffers[0]) - 1, buffers[0].device.type
     cache = new_cache(slots, 1, 32, 32_768, device, "python")
@@ -62,15 +72,14 @@ def churn_and_repair(buffers: list[torch.Tensor], prevents: bool) -> dict[str, A
     }
 
 
-def move_bandwidth(buffers: list[torch.Tensor]) -> dict[str, float]:
-    """A run's rows trade places with scattered ones, as in a repair."""
+def move_gb_per_s(buffers: list[torch.Tensor]) -> float:
+    """Read plus written, as a run's rows trade places with scattered ones."""
     layers, half, pool = KvLayers(buffers), MOST_MOVES // 2, len(buffers[0])
     scattered = (8 * half + torch.randperm(pool - 8 * half))[: 8 * half].view(8, half)
     runs = torch.arange(8 * half).view(8, half)
     rounds = torch.stack([torch.cat([runs, scattered], 1), torch.cat([scattered, runs], 1)], 1)
     us = microseconds_each([functools.partial(layers.permute, one) for one in rounds.int().cuda()])
-    moved = 2 * MOST_MOVES * sum(buffer[0].nbytes for buffer in buffers)
-    return {"gb_per_s": moved / us / 1e3, "copy_gb_per_s": Roofline.measure().copy_gb_per_s}
+    return 2 * MOST_MOVES * sum(buffer[0].nbytes for buffer in buffers) / us / 1e3
 
 
 def planning_times() -> list[dict[str, float]]:

@@ -138,7 +138,7 @@ def start(
         "SGLANG_SIMULATE_UNIFORM_EXPERTS": "1",
     }
     if plugin is not None:
-        plugins.environment(plugin, folder)
+        environment.update(plugins.environment(plugin, folder))
         environment["SGLANG_PLUGINS"] += f",{plugin.rpartition('.')[2]}"
     if simulate_acceptance:
         environment[stand_in_plugin.SIMULATE] = "1"

@@ -7,6 +7,7 @@ import dataclasses
 import json
 import os
 import sys
+import time
 from types import SimpleNamespace
 
 import torch
@@ -17,6 +18,7 @@ UNUSED_TOKEN = 5  # the drafter's mask, which the target never picks
 # Settings that put a CPU server on a GPU's code paths.
 SIMULATED_GRAPHS = {"RIGGING_GRAPHS": str(not torch.cuda.is_available())}
 INTERPRETED_TRITON = {"RIGGING_TRITON": str(not torch.cuda.is_available())}
+SLOW_RANK = {"RIGGING_SLOW_RANK": "True"}
 OLD_KIMI = {"RIGGING_OLD_KIMI": "True"}  # as before SGLang let a drafter into Kimi's wrapper
 
 
@@ -61,6 +63,8 @@ def register():
 
     if "RIGGING_OLD_KIMI" in os.environ and "sglang.srt.managers.scheduler" in sys.modules:
         hooks.wrap("sglang_ddtree.patches.selection.apply_wanted", _remove_kimis_methods)
+    if "RIGGING_SLOW_RANK" in os.environ and "sglang.srt.managers.scheduler" in sys.modules:
+        hooks.wrap("sglang.srt.managers.scheduler.Scheduler.run_event_loop", _compare_ranks)
     governor = "sglang_ddtree.speculation.governor"
     hooks.wrap("sglang_ddtree.speculation.scheduling.install_hooks", rig_worker)
     hooks.wrap(
@@ -80,6 +84,29 @@ def _remove_kimis_methods(original, server_args):
     for name in kimi_drafting.METHODS:
         delattr(KimiK25ForConditionalGeneration, name)
     return original(server_args)
+
+
+def _compare_ranks(original, scheduler):
+    """The second rank plans its repairs late. /server_info shows each rank's slots."""
+    from sglang_ddtree.compat import hooks
+
+    def plan_late(plan, *args):
+        time.sleep(0.1 * torch.distributed.get_rank())
+        return plan(*args)
+
+    def slots_by_rank():
+        own = (
+            scheduler.req_to_token_pool.req_to_token,
+            scheduler.token_to_kv_pool_allocator.free_pages,
+        )
+        digests = [None, None]
+        digest = hash(tuple(torch.cat([part.flatten() for part in own]).tolist()))
+        torch.distributed.all_gather_object(digests, str(digest), scheduler.tp_cpu_group)
+        return digests
+
+    hooks.wrap("sglang_ddtree.defrag.layout.plan", plan_late)
+    hooks.show_in_server_info("slots_by_rank", slots_by_rank)
+    original(scheduler)
 
 
 def _use_triton_as_on_a_gpu():

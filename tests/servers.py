@@ -152,7 +152,7 @@ SETUPS = {
         "demo-ddtree",
         f"--tp-size 2 --page-size 64 --speculative-ddtree-budget 6 --random-seed 0 {_PARSERS}",
         2.0,
-        env={**_TWO_CPU_RANKS, **rigging.OLD_KIMI, ranks.ALWAYS_CONTEST: "1"},
+        env={**_TWO_CPU_RANKS, **rigging.OLD_KIMI, **rigging.SLOW_RANK, ranks.ALWAYS_CONTEST: "1"},
         as_kimi=True,
         needs="cpu",
         governed=True,

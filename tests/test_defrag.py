@@ -209,6 +209,9 @@ def test_moving_rows_every_few_steps_changes_no_answer_cache_hit_or_draft(served
     assert conversation(served, defrag_plugin.STIR) == still
     state = served.server.info()["defrag"]
     assert state["rows_moved"] > before + 500 and state["repairs"] >= 4 and state["failures"] == 0
+    if "--tp-size" in served.setup.flags:
+        first, second = served.server.info()["slots_by_rank"]
+        assert first == second
     assert "selects SGLang's Python radix core" in served.server.log()
     steer(served, defrag_plugin.AUTO)
     if "--enable-metrics" in served.setup.flags:

@@ -1,14 +1,15 @@
 """The SGLang releases that the hooks were tested against, and what little start-up must know."""
 
 import re
-from importlib.metadata import version
+from importlib.metadata import distributions, version
+from itertools import islice
 from typing import Any
 
 from sglang_ddtree.errors import UnsupportedError
 
 TESTED = "0.5.23"
 NEWEST = "1.0.1"
-IS_1_0 = version("sglang").startswith("1.")
+IS_1_0 = any(found.version.startswith("1.") for found in islice(distributions(name="sglang"), 1))
 FIRST_RESOLUTION_STEP = "validate_removed_options" if IS_1_0 else "handle_deprecated_dp_attention"
 _OLDEST_FLASHINFER = "0.7.7" if IS_1_0 else "0.7.2"
 _OTHER_RELEASES_FIELDS = (
