@@ -17,7 +17,7 @@ from sglang_ddtree.errors import CommandError
 from sglang_ddtree.measure.timing import Roofline
 
 FORMAT_VERSION = 1
-_PARTS = ("planning", "kernel", "moves", "churn", "server")
+_PARTS = ("planning", "kernel", "moves", "churn", "cores", "server")
 
 
 def _measure(part: str, args: argparse.Namespace, flags: list[str]) -> Any:
@@ -25,6 +25,8 @@ def _measure(part: str, args: argparse.Namespace, flags: list[str]) -> Any:
         return defrag_pool.planning_times()
     if part == "churn":
         return defrag_pool.churn_both_ways(args.slots)
+    if part == "cores":
+        return defrag_pool.core_costs(args.slots)
     machine.require_gpu()
     torch.cuda.empty_cache()
     if part == "kernel":
@@ -61,6 +63,9 @@ def _lines(part: str, found: Any) -> Iterator[str]:
     elif part == "moves":
         for name, rate in found.items():
             yield f"{name}: {rate:.0f} GB/s, {rate / found['copy']:.2f} of the copy bandwidth"
+    elif part == "cores":
+        for core, seconds in found.items():
+            yield f"{core}: {seconds * 1e3:.2f} ms a request, {seconds / found['rust']:.2f}x"
     elif part == "churn":
         for name, row in found.items():
             fills = ", ".join(f"{share:.1%}" for share in row["share_after_each_fill"])

@@ -18,7 +18,7 @@ from sglang_ddtree.measure.timing import microseconds_each
 from sglang_ddtree.ops.kv_move import MOST_MOVES, KvLayers
 
 _RUN = layout.long_run(1)
-_FILLS = 3
+_FILLS, _PROMPT_TOKENS, _ANSWER_TOKENS = 3, (20, 1000), (100, 2000)
 _SHAPES = [Shape(1, 8, nodes, prefix) for prefix in (32_768, 200_000) for nodes in (1, 9, 33)]
 
 
@@ -48,7 +48,7 @@ def _churn_and_repair(buffers: list[torch.Tensor], prevents: bool) -> dict[str, 
 
     repairer = Repairer(cache, buffers, Report())
     repairer.pool.warm_up()
-    traffic = Traffic(cache, 0, prompt_tokens=(20, 1000), answer_tokens=(100, 2000))
+    traffic = Traffic(cache, 0, _PROMPT_TOKENS, _ANSWER_TOKENS)
     if prevents:
         traffic.wanted_lengths = functools.partial(
             prevention.reserve_whole_runs, cache, traffic.wanted_lengths
@@ -70,6 +70,21 @@ def _churn_and_repair(buffers: list[torch.Tensor], prevents: bool) -> dict[str, 
         "wall_seconds": time.perf_counter() - started,
         **repairer.report.summary(),
     }
+
+
+def core_costs(slots: int) -> dict[str, float]:
+    """Seconds that a request spends in the radix cache, under the same traffic."""
+    device, costs = "cuda" if torch.cuda.is_available() else "cpu", {}
+    for core in ("rust", "python"):
+        cache = new_cache(slots, 1, 32, 32_768, device, core)
+        if core == "python":
+            from sglang_ddtree.defrag.tree_index import TreeIndex
+
+            TreeIndex(cache.tree_core, on_reset=lambda: None)
+        traffic = Traffic(cache, 0, _PROMPT_TOKENS, _ANSWER_TOKENS)
+        traffic.churn(_FILLS * slots)
+        costs[core] = traffic.seconds_in_cache / traffic.admitted
+    return costs
 
 
 def move_gb_per_s(buffers: list[torch.Tensor]) -> float:

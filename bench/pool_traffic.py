@@ -6,6 +6,7 @@ SGLang's configuration is global, so this needs a process of its own.
 import functools
 import pkgutil
 import random
+import time
 from array import array
 from collections.abc import Callable
 from typing import Any
@@ -86,8 +87,17 @@ class Traffic:
             pkgutil.resolve_name(seams.DECODE_ALLOCATION), **options
         )
         self.running: list[Any] = []
-        self.tokens_written = 0
+        self.tokens_written = self.admitted = 0
+        self.seconds_in_cache = 0.0
         self._history: list[array[int]] = []
+
+    def _cache_call(self, name: str, *args: Any, **kwargs: Any) -> None:
+        started = time.perf_counter()
+        getattr(self._common, name)(*args, **kwargs)
+        self.seconds_in_cache += time.perf_counter() - started
+
+    def evict_to_free(self, slots: int) -> None:
+        self._cache_call("evict_from_tree_cache", self.cache, slots)
 
     def _new_tokens(self, count: int) -> "array[int]":
         return array("q", self.rng.choices(range(_VOCAB), k=count))
@@ -99,7 +109,7 @@ class Traffic:
         for request, length in zip(requests, lengths, strict=True):
             columns += range(request.kv.kv_allocated_len, length)
             rows += [request.kv.req_pool_idx] * (len(columns) - len(rows))
-        self._common.evict_from_tree_cache(self.cache, len(rows))
+        self.evict_to_free(len(rows))
         if (slots := self.allocator.alloc(len(rows))) is None:
             return False
         self.table[rows, columns] = slots.int()
@@ -126,7 +136,7 @@ class Traffic:
         request = Req("", "", prompt, SamplingParams(max_new_tokens=answer))
         request.sampling_params.normalize(None)
         request.vocab_size = _VOCAB
-        self._common.match_kv_cache(request, self.cache, max_prefix_len=len(prompt) - 1)
+        self._cache_call("match_kv_cache", request, self.cache, max_prefix_len=len(prompt) - 1)
         if self.cache.req_to_token_pool.alloc([request]) is None:
             return
         request.lock, cached = self.cache.lock(request.last_node), request.prefix_len
@@ -135,6 +145,7 @@ class Traffic:
         request.kv.cache_protected_len = cached
         request.kv.kv_allocated_len = request.kv.kv_committed_len = cached
         self.running.append(request)
+        self.admitted += 1
         page = self.allocator.page_size
         if not self._allocate([request], [-(-len(prompt) // page) * page]):
             self.release(request, keep=False)
@@ -142,7 +153,7 @@ class Traffic:
         self._commit(request, len(prompt))
         request.refresh_fill_ids()
         request.extend_end = len(prompt)
-        self._common.checkpoint_kv_cache(request, self.cache)
+        self._cache_call("checkpoint_kv_cache", request, self.cache)
         self._history.append(prompt)
 
     def step(self) -> None:
@@ -161,7 +172,7 @@ class Traffic:
     def release(self, request: Any, keep: bool) -> None:
         request.sampling_params.max_new_tokens = len(request.output_ids)
         request.update_finish_state()
-        self._common.release_kv_cache(request, self.cache, checkpoint=keep)
+        self._cache_call("release_kv_cache", request, self.cache, checkpoint=keep)
         self.running.remove(request)
 
     def churn(self, tokens: int) -> None:

@@ -95,7 +95,7 @@ class Machine:
             self.repair()
 
     def evict(self):
-        self.traffic._common.evict_from_tree_cache(self.cache, self.rng.randrange(SLOTS // 8))
+        self.traffic.evict_to_free(self.rng.randrange(SLOTS // 8))
 
     def drop(self):
         if self.traffic.running:
