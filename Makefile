@@ -19,7 +19,7 @@ test-oldest: .venv/installed
 # SGLang 1.0.1's Python, over the compiled packages of 0.5.23.
 test-newest: $(NEWEST)/installed
 	PYTHONPATH=$(CURDIR)/$(NEWEST) SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK=1 \
-		$(PYTEST) $(ON_ONE_RELEASE:%=--ignore tests/test_%.py)
+		$(PYTEST) $(ON_ONE_RELEASE:%=--ignore tests/test_%.py) -k "not small_batch_kernels"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -29,6 +29,7 @@ def register() -> None:
 def _install(original: Callable[[Any], None], scheduler: Any) -> None:
     steering = _Steering()
     hooks.wrap(f"{_PACKAGE}.repairer.Repairer.tick", steering.tick)
+    hooks.wrap(f"{_PACKAGE}.pool.Pool.survey", steering.survey)
     hooks.wrap(f"{_PACKAGE}.layout.plan", steering.plan)
     hooks.wrap(f"{_PACKAGE}.report.Report.spent", steering.spent)
     hooks.show_in_server_info("slice_seconds", lambda: steering.slices)
@@ -38,7 +39,7 @@ def _install(original: Callable[[Any], None], scheduler: Any) -> None:
 
 class _Steering:
     def __init__(self) -> None:
-        self._mode, self._asker = AUTO, None
+        self._mode, self._asker, self._task = AUTO, None, AUTO
         self._scatters_next = False
         self._is_first_rank = torch.distributed.get_rank() == 0
         self._random = np.random.default_rng(0)
@@ -65,20 +66,26 @@ class _Steering:
         if self._mode == STIR and repairer._repair is not None and self._is_first_rank:
             repairer._repair.exception()  # waits for the plan, which else takes several steps
 
+    def survey(self, original: Callable[..., Any], pool: Any, requests: list[Any]) -> Any:
+        """Decides here, in step with the other ranks, what the planner's thread will do."""
+        task = SCATTER if self._scatters_next else AUTO if self._mode in (AUTO, STIR) else HOLD
+        self._scatters_next = self._mode == STIR and task != SCATTER and bool(requests)
+        collect = original(pool, requests)
+
+        def collect_for_task() -> layout.Survey:
+            self._task = task
+            return collect()
+
+        return collect_for_task
+
     def plan(
         self, original: Callable[..., layout.Plan], survey: layout.Survey, pages: int, run: int
     ) -> layout.Plan:
-        plan, scatters = original(survey, pages, run), self._scatters_next
-        self._scatters_next = (
-            self._mode == STIR
-            and not scatters
-            and self._asker is not None
-            and not self._asker.finished()
-        )
-        if scatters:
+        plan = original(survey, pages, run)
+        if self._task == SCATTER:
             targets = 1 + self._random.permutation(pages)[: len(survey.pages)]
             return layout.Plan(plan.share_before, survey.pages.copy(), targets)
-        if self._mode in (HOLD, SCATTER):
+        if self._task == HOLD:
             return layout.Plan(plan.share_before, plan.sources[:0], plan.targets[:0])
         return plan
 
