@@ -180,13 +180,16 @@ def steer(served, mode):
 def conversation(served, mode):
     """Each turn finds the last in the cache. Then two long prompts come at once, in chunks."""
     is_small = served.name == "ddtree-small-pool"
-    widths = switching(served) if served.setup.governed else {}
-    params = {**GREEDY, "max_new_tokens": 14, "custom_params": {KEY: mode, **widths}}
+    rigged = switching(served) if served.setup.governed else {}
+    rigged["ddtree_steps"] = not ON_GPU  # there it would wait for each step, and hide a race
+    params = {**GREEDY, "max_new_tokens": 14, "custom_params": {KEY: mode, **rigged}}
     steer(served, defrag_plugin.HOLD)
-    prompt, turns = prompt_of(24 if is_small else 140), []
+    prompt, turns, drafts = prompt_of(24 if is_small else 140), [], []
     for _ in range(3):
         (reply,) = generate(served, [(prompt, params)])
         turns.append((reply.tokens, reply.meta["cached_tokens"], reply.meta.get("spec_verify_ct")))
+        for step in filter(None, reply.meta.get("ddtree_steps", [])):
+            drafts += step["probabilities"][:4]
         prompt = prompt + reply.tokens + prompt_of(3)
     prompts = [prompt_of(30 if is_small else 200, start) for start in (0, 300)]
     replies = generate(
@@ -194,7 +197,7 @@ def conversation(served, mode):
     )
     for prompt, reply in zip(prompts, replies, strict=True):
         assert_greedy(served, prompt, reply.tokens)
-    return turns
+    return turns, drafts
 
 
 @on(*(name for name, setup in SETUPS.items() if setup.defrags))
@@ -204,9 +207,9 @@ def test_moving_rows_every_few_steps_changes_no_answer_cache_hit_or_draft(served
 
     steer(served, defrag_plugin.HOLD)
     before = moved()
-    still = conversation(served, defrag_plugin.HOLD)
+    still, drafts = conversation(served, defrag_plugin.HOLD)
     assert moved() == before and all(cached for _, cached, _ in still[1:])
-    assert conversation(served, defrag_plugin.STIR) == still
+    assert conversation(served, defrag_plugin.STIR) == (still, pytest.approx(drafts, rel=1e-3))
     state = served.server.info()["defrag"]
     assert state["rows_moved"] > before + 500 and state["repairs"] >= 4 and state["failures"] == 0
     if "--tp-size" in served.setup.flags:
