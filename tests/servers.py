@@ -51,9 +51,9 @@ class Setup:
 
     @property
     def waits_each_step(self):
-        """SGLang itself waits for the GPU to copy pages for the branches of an EAGLE tree."""
+        """SGLang itself waits for the GPU without overlap, and to copy pages for an EAGLE tree."""
         is_tree = "eagle3" in self.config or _OWN_DRAFTER in self.flags
-        return is_tree and "--page-size" in self.flags
+        return (is_tree and "--page-size" in self.flags) or "--disable-overlap" in self.flags
 
     def start(self, folder):
         model = self.write_model(folder / "target") if self.write_model else models.TARGET

@@ -127,7 +127,7 @@ def test_another_vendors_failures_are_counted_and_shown(other_vendor, tmp_path, 
 
 @on("dflash")
 def test_it_sweeps_a_governors_widths_and_puts_it_back(served, tmp_path, capsys):
-    flags = f"{served.server.url} --users 2 --contexts 200 --widths 8 off --max-tokens 400"
+    flags = f"{served.server.url} --users 2 --contexts 200 --widths 8 off --max-tokens 300"
     with pytest.raises(SystemExit, match="set_internal_state gave 401"):
         run(tmp_path, flags)
     status, (chain, off) = run(tmp_path, f"{flags} --admin-key {ADMIN_KEY}")
