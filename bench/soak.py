@@ -24,7 +24,7 @@ from sglang_ddtree.errors import CommandError
 
 FORMAT_VERSION = 1
 _WAVES = 10
-_MOST_GROWTH = 1.05  # of memory, over the second half
+_MOST_GROWTH = 1.02  # of memory, over the second half
 _FLAGS = (
     "--ddtree-defrag auto --max-total-tokens 2560 --context-length 640 --chunked-prefill-size 256 "
     "--max-running-requests 32 --cuda-graph-max-bs-decode 32 --schedule-conservativeness 0.1"

@@ -57,6 +57,7 @@ def _install_hooks(runner: Any) -> None:
     )
     hooks.show_in_server_info("attention", lambda: _paths)
     requests.install_hooks()
+    seams.free_grammar_masks()
 
 
 def _choose_mla_method(attention: Any, batch: Any) -> Any:

@@ -14,7 +14,7 @@ from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.spec_sampling_mask import SpeculativeSamplingMaskCapture
 from sglang.srt.utils import common
 
-from sglang_ddtree.compat import hooks
+from sglang_ddtree.compat import grammar_walk, hooks
 
 Barrier = Callable[[], Any] | None  # brings the grammars up to date with the steps in flight
 
@@ -63,6 +63,14 @@ def cut_runs(cut: Callable[[Any, list[int]], None]) -> None:
 
 def honour_seeds() -> None:
     """Only deterministic servers do, and those are refused."""
+
+
+def free_grammar_masks() -> None:
+    hooks.wrap("sglang.srt.speculative.spec_utils.traverse_tree", _walk_grammar)
+
+
+def _walk_grammar(original: Callable[..., None], *arguments: Any, **named: Any) -> None:
+    grammar_walk.fill_masks(*arguments, **named)
 
 
 # A verify pass.

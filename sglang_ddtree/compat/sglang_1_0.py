@@ -71,6 +71,10 @@ def honour_seeds() -> None:
     )
 
 
+def free_grammar_masks() -> None:
+    """This release frees them after each step."""
+
+
 # A verify pass.
 
 
