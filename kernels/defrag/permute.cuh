@@ -5,15 +5,15 @@
 
 namespace ddtree::defrag {
 
-constexpr int kPermuteThreads = 512;
+constexpr int kPermuteThreads = 1024;
 constexpr int kSlabColumns = 128 / sizeof(uint4);  // a cache line of each row
 constexpr int kRowsAtOnce = kPermuteThreads / kSlabColumns;
-constexpr int kRowsHeld = 16;
+constexpr int kRowsHeld = 8;
 constexpr int kMostMoves = kRowsAtOnce * kRowsHeld;
 
 // Grid (slabs, layers). A block holds its slab of all the moving rows in registers, so rows may
 // trade places with no scratch memory and no free slot.
-__global__ void __launch_bounds__(kPermuteThreads)
+__global__ void __launch_bounds__(kPermuteThreads, 1)
     ddtree_permute_rows(const Layer* layers, const int32_t* sources, const int32_t* targets,
                         int moves) {
   const Layer layer = layers[blockIdx.y];

@@ -18,7 +18,7 @@
 #undef __shared__
 #undef __launch_bounds__
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define cudaLaunchKernelEx simulation::launch
 #define cudaGetErrorString(error) "a launch that no GPU would accept"
 
