@@ -14,6 +14,7 @@ from sglang_ddtree.compat import hooks
 from sglang_ddtree.defrag import layout
 
 KEY = "defrag"
+SETTLES = "defrag_settles"  # the drafter catches up before every step, as it does before a move
 AUTO = "auto"
 HOLD = "hold"  # starts no repair
 SCATTER = "scatter"  # moves every live page to a random one, and then holds
@@ -40,7 +41,7 @@ def _install(original: Callable[[Any], None], scheduler: Any) -> None:
 class _Steering:
     def __init__(self) -> None:
         self._mode, self._asker, self._task = AUTO, None, AUTO
-        self._scatters_next = False
+        self._scatters_next = self._settles = False
         self._is_first_rank = torch.distributed.get_rank() == 0
         self._random = np.random.default_rng(0)
         self.slices: list[float] = []  # since the mode was named
@@ -59,7 +60,10 @@ class _Steering:
             if isinstance(asked, dict) and KEY in asked and request is not self._asker:
                 self._mode, self._asker, self.slices = asked[KEY], request, []
                 self._scatters_next = self._mode in (SCATTER, STIR)
+                self._settles = bool(asked.get(SETTLES))
                 repairer.survey_soon()
+        if self._settles and running:
+            repairer._settle()
         if self._mode == STIR and running:
             repairer.survey_soon()
         original(repairer, passes, requests, is_idle)

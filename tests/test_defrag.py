@@ -182,6 +182,8 @@ def conversation(served, mode):
     is_small = served.name == "ddtree-small-pool"
     rigged = switching(served) if served.setup.governed else {}
     rigged["ddtree_steps"] = not ON_GPU  # there it would wait for each step, and hide a race
+    # A move cuts EAGLE's backlog short, and in bf16 a shorter pass may round its drafts otherwise.
+    rigged[defrag_plugin.SETTLES] = ON_GPU and served.setup.config == "demo-eagle3"
     params = {**GREEDY, "max_new_tokens": 14, "custom_params": {KEY: mode, **rigged}}
     steer(served, defrag_plugin.HOLD)
     prompt, turns, drafts = prompt_of(24 if is_small else 140), [], []
