@@ -28,8 +28,5 @@ class TreeMask:
             return
         self._chain_nodes = None
         if source.data_ptr() != self._cells.data_ptr():
-            count = source.numel()
-            cells = source if source.dim() == 1 else source.flatten()
-            if count > self._cells.numel():  # SGLang's dummy, while graphs are captured
-                cells, count = cells[: self._cells.numel()], self._cells.numel()
-            self._cells[:count].copy_(cells)
+            cells = source.flatten()[: len(self._cells)]  # SGLang's dummy for graphs is longer
+            self._cells[: len(cells)].copy_(cells)
