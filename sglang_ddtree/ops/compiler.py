@@ -15,6 +15,7 @@ from filelock import FileLock
 from sglang_ddtree import paths
 
 OLDEST_ARCH = 80
+WGMMA_ARCH = 90  # no earlier or later GPU has those instructions
 _FLAGS = [
     *("-std=c++17", "-O3", "-shared", "-Xcompiler=-fPIC,-fvisibility=hidden"),
     "-Xptxas=-v",  # the resource report that `sglang-ddtree build` checks
@@ -49,22 +50,23 @@ def _run(command: list[str]) -> str:
     return done.stdout
 
 
-def _fingerprint(nvcc: str) -> str:
+def _fingerprint(nvcc: str, sources: Path) -> str:
     digest = hashlib.sha256()
     digest.update(repr([_run([nvcc, "--version"]), version("apache-tvm-ffi"), _FLAGS]).encode())
-    for source in sorted(paths.KERNELS.rglob("*.cu*")):
+    for source in sorted(sources.rglob("*.cu*")):
         digest.update(source.name.encode() + source.read_bytes())
     return digest.hexdigest()[:16]
 
 
-def _compile(nvcc: str, arch: int, library: Path) -> None:
+def _compile(nvcc: str, arch: int, sources: Path, library: Path) -> None:
     from tvm_ffi import libinfo
 
+    target = f"{arch}a" if arch == WGMMA_ARCH else arch
     command = [
-        *(nvcc, *_FLAGS, f"-gencode=arch=compute_{arch},code=sm_{arch}"),
+        *(nvcc, *_FLAGS, f"-gencode=arch=compute_{target},code=sm_{target}"),
         *(f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"),
         *(f"-L{Path(libinfo.find_libtvm_ffi()).parent}", "-ltvm_ffi"),
-        *map(str, sorted(paths.KERNELS.glob("*/bindings.cu"))),
+        *map(str, sorted(sources.glob("*/bindings.cu"))),
     ]
     # Published by renaming, so that an interrupted compile leaves nothing half written.
     with tempfile.TemporaryDirectory(dir=library.parent) as staging:
@@ -73,7 +75,7 @@ def _compile(nvcc: str, arch: int, library: Path) -> None:
         staged.replace(library)
 
 
-def build(arch: int) -> Path:
+def build(arch: int, sources: Path = paths.KERNELS) -> Path:
     """The library for `arch` (120 for sm_120). The compiler's report lies beside it as .log."""
     if arch < OLDEST_ARCH:
         raise CompileError(f"The ddtree kernels need sm_{OLDEST_ARCH} or later, not sm_{arch}.")
@@ -83,14 +85,14 @@ def build(arch: int) -> Path:
             f"{nvcc} cannot compile for sm_{arch}. Check the architecture, or set CUDA_HOME to a "
             "newer CUDA toolkit (sm_100 and sm_120 need 12.8 or later)."
         )
-    library = paths.cache_dir() / f"kernels-sm_{arch}-{_fingerprint(nvcc)}.so"
+    library = paths.cache_dir() / f"kernels-sm_{arch}-{_fingerprint(nvcc, sources)}.so"
     if library.exists():
         return library
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(library.with_suffix(".lock")):  # every rank arrives here at once
             if not library.exists():
-                _compile(nvcc, arch, library)
+                _compile(nvcc, arch, sources, library)
     except OSError as error:
         raise CompileError(
             f"Cannot write the compiled kernels to {library.parent} ({error}). "
@@ -100,7 +102,7 @@ def build(arch: int) -> Path:
 
 
 @functools.cache
-def load(arch: int) -> Any:
+def load(arch: int, sources: Path = paths.KERNELS) -> Any:
     import tvm_ffi
 
-    return tvm_ffi.load_module(str(build(arch)))
+    return tvm_ffi.load_module(str(build(arch, sources)))
