@@ -23,6 +23,12 @@ __device__ __forceinline__ uint32_t bits_of(const Pair& pair) {
   return bits;
 }
 
+__device__ __forceinline__ __nv_bfloat162 bf16_pair(uint32_t bits) {
+  __nv_bfloat162 pair;
+  memcpy(&pair, &bits, sizeof(bits));
+  return pair;
+}
+
 template <typename T>
 __device__ __forceinline__ uint32_t pack(float low, float high) {
   if constexpr (std::is_same_v<T, half>) {

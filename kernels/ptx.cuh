@@ -16,6 +16,13 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// The shuffle keeps the address in a register; else it is rebuilt, slowly, at every use.
+template <typename T>
+__device__ __forceinline__ T& pinned(void* shared) {
+  return *static_cast<T*>(
+      __cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(shared), 0)));
+}
+
 // Volatile, so that what follows from it is computed where it is used and not held in registers.
 __device__ __forceinline__ int lane_index() {
   int lane;
@@ -33,6 +40,16 @@ __device__ __forceinline__ void copy_async(void* target, const void* source) {
 
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// The compiler would split a store whose words come from selections.
+__device__ __forceinline__ void store_whole(void* target, const uint4& words) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words.x), "r"(words.y),
+               "r"(words.z), "r"(words.w));
+}
+
+__device__ __forceinline__ void prefetch(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
 }
 
 class Barrier {
@@ -74,6 +91,11 @@ class Barrier {
   uint64_t state_;
 };
 
+template <int kBarrier, int kThreads>
+__device__ __forceinline__ void meet() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+}
+
 // Four transposed 8 x 8 matrices of 16-bit values; lane i points at row i % 8 of matrix i / 8.
 __device__ __forceinline__ uint4 load_matrices_transposed(const void* row) {
   uint4 m;
@@ -87,10 +109,10 @@ __device__ __forceinline__ uint4 load_matrices_transposed(const void* row) {
 // c[16 x 8] += a[16 x 16] * b[16 x 8]
 template <typename T>
 __device__ __forceinline__ void mma(float (&c)[4], const uint4& a, uint32_t b0, uint32_t b1) {
-#define DDTREE_MMA(type)                                                                     \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                       \
+#define DDTREE_MMA(type)                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, half>) {
     DDTREE_MMA("f16");

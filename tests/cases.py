@@ -3,10 +3,11 @@
 import random
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 from sglang_ddtree import ops
-from sglang_ddtree.ops import reference
+from sglang_ddtree.ops import compiler, device, reference, tuning
 
 FP8 = torch.float8_e4m3fn
 SM_SCALE = 0.11
@@ -14,6 +15,13 @@ JUNK_SLOT = 2**31 - 7
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
 # Node 1 is the parent of node 3 only, so nodes 0, 2 and 4 do not see it.
 FORKED = [-1, 0, 0, 1, 2]
+
+
+def on_kernel_path(path):
+    where = torch.device("cuda", torch.cuda.current_device())
+    if path == tuning.WGMMA and device.gpu(where).arch != compiler.WGMMA_ARCH:
+        pytest.skip("needs sm_90")
+    return device.changed(where, path=path)
 
 
 def tree_mask(parents):

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from sglang_ddtree.cli import chat
+from sglang_ddtree.ops.tuning import MMA, WGMMA
+from tests.cases import on_kernel_path
 from tests.models import TARGET
 from tests.servers import ON_GPU, SETUPS, force
 
@@ -46,6 +48,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=[pytest.param(path, marks=pytest.mark.gpu) for path in (MMA, WGMMA)])
+def kernel_path(request):
+    with on_kernel_path(request.param):
+        yield request.param
 
 
 @pytest.fixture

@@ -38,11 +38,13 @@ def compiled_together():
 @pytest.mark.parametrize("arch", ARCHS)
 def test_every_variant_fits(compiled_together, arch, capsys):
     assert main(["build", "--arch", f"sm_{arch}"]) == 0
-    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "attention" in line]
+    shown = capsys.readouterr().out
+    rows = [line.split() for line in shown.splitlines() if "attention" in line]
     assert len(rows) == 4
     for *_, shared, spilled in rows:
         assert 90_000 < int(shared) <= 101_376
         assert spilled == "0"
+    assert shown.count("wgmma") == (2 if arch == 90 else 0)
 
 
 @needs_nvcc

@@ -1,6 +1,6 @@
 """What only the CUDA kernel can get wrong: graphs, long prefixes, large offsets, races."""
 
-import dataclasses
+import itertools
 import os
 import random
 import shutil
@@ -12,9 +12,8 @@ import pytest
 import torch
 
 from sglang_ddtree import ops
+from sglang_ddtree.ops import compiler, device, slot_lists
 from sglang_ddtree.ops import plan as planning
-from sglang_ddtree.ops import slot_lists
-from sglang_ddtree.ops.device import gpu
 from sglang_ddtree.ops.kv_move import KvLayers
 from tests.cases import make_case
 
@@ -23,7 +22,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("fp8_scale", [None, 0.25])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_longest_prefix_beside_short_ones(dtype, fp8_scale):
+def test_the_longest_prefix_beside_short_ones(kernel_path, dtype, fp8_scale):
     make_case("cuda", [3, 262_144, 0, 5000], 9, dtype=dtype, fp8_scale=fp8_scale).check()
 
 
@@ -31,22 +30,21 @@ def test_the_longest_prefix_beside_short_ones(dtype, fp8_scale):
     ("prefixes", "nodes", "heads"),
     [([262_144], 1, 8), ([3000, 0], 257, 128), ([9000] * 3, 65, 64), ([37] * 1000, 1, 8)],
 )
-def test_extreme_shapes(prefixes, nodes, heads):
+def test_extreme_shapes(kernel_path, prefixes, nodes, heads):
     make_case("cuda", prefixes, nodes, heads).check()
 
 
 @pytest.mark.parametrize("sm_count", [1, 7, 188, 400])
-def test_other_sm_counts(monkeypatch, sm_count):
+def test_other_sm_counts(kernel_path, sm_count):
     """188 is the RTX PRO 6000's. Past 256 splits, the combine step loops."""
-    monkeypatch.setattr(
-        planning, "gpu", lambda device: dataclasses.replace(gpu(device), sm_count=sm_count)
-    )
-    make_case("cuda", [40_000], nodes=1).check()
-    make_case("cuda", [100, 20_000, 0, 999], nodes=33).check()
+    with device.changed(torch.device("cuda", 0), sm_count=sm_count):
+        for options in ({}, {"page_size": 64}, {"fp8_scale": 0.25}):
+            make_case("cuda", [40_000], nodes=1, **options).check()
+            make_case("cuda", [100, 20_000, 0, 999], nodes=33, **options).check()
 
 
 @pytest.mark.parametrize("fp8_scale", [None, 0.25])
-def test_one_graph_replays_other_lengths_and_trees(fp8_scale):
+def test_one_graph_replays_other_lengths_and_trees(kernel_path, fp8_scale):
     sizes = {"nodes": 9, "width": 131_100, "pool_rows": 140_000, "fp8_scale": fp8_scale}
     live = make_case("cuda", [1, 1, 1, 1], parents=list(range(-1, 8)), **sizes)
     out = live.run()
@@ -70,16 +68,16 @@ def test_one_graph_replays_other_lengths_and_trees(fp8_scale):
 
 @pytest.mark.parametrize("fp8_scale", [None, 0.25])
 @pytest.mark.parametrize("boundary", [2**31 // 1152, 2**31 // 576])
-def test_slots_whose_offsets_pass_32_bits(boundary, fp8_scale):
-    case = make_case("cuda", [11], fp8_scale=fp8_scale)
+def test_slots_whose_offsets_pass_32_bits(kernel_path, boundary, fp8_scale):
+    case = make_case("cuda", [11], fp8_scale=fp8_scale, page_size=16)
     expected = case.run()
     pool = torch.empty(boundary + 100, 576, dtype=case.kv_pool.dtype, device="cuda")
     pool[boundary - 8 :][: len(case.kv_pool)] = case.kv_pool
     assert torch.equal(case.run(kv_pool=pool, slots=case.slots[:, :16] + boundary - 8), expected)
 
 
-def test_repeated_calls_give_the_same_bits_and_never_wait():
-    case = make_case("cuda", [30_000, 17, 4000], nodes=33)
+def test_repeated_calls_give_the_same_bits_and_never_wait(kernel_path):
+    case = make_case("cuda", [30_000, 17, 4000], nodes=33, page_size=13)
     first = case.run()
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -102,16 +100,19 @@ def test_refusals_that_only_apply_on_a_gpu():
 def sanitizer_workload():
     """Every variant and row-group count, with split, whole and chained pieces and a full ring.
     Then the tree and defragmentation kernels."""
-    for dtype in (torch.bfloat16, torch.float16):
-        for fp8_scale in (None, 0.25):
-            for nodes, heads in ((1, 8), (9, 8), (7, 3)):
-                case = make_case(
-                    "cuda", [0, 700, 63, 1], nodes, heads, dtype=dtype, fp8_scale=fp8_scale
-                )
-                case.check()
-                few = planning.allocate_plan((4, nodes, heads, case.slots.shape[1]), 3, "cuda")
-                planning.fill_plan(few, case.prefix_lens, min_partition_keys=16)
-                case.check(case.run(plan=few))
+    variants = [(None, False), (0.25, False)]
+    if device.gpu(torch.device("cuda", 0)).arch == compiler.WGMMA_ARCH:
+        variants.append((None, True))
+    for dtype, (fp8_scale, on_wgmma), (nodes, heads) in itertools.product(
+        (torch.bfloat16, torch.float16), variants, ((1, 8), (9, 8), (7, 3))
+    ):
+        options = {"dtype": dtype, "fp8_scale": fp8_scale, "page_size": 13}
+        case = make_case("cuda", [0, 700, 63, 1], nodes, heads, **options)
+        for partitions in (3, 20):
+            shape = (4, nodes, heads, case.slots.shape[1])
+            plan = planning.allocate_plan(shape, partitions, "cuda", on_wgmma)
+            planning.fill_plan(plan, case.prefix_lens, min_partition_keys=16)
+            case.check(case.run(plan=plan))
     for vocab, budget in ((5, 7), (9001, 32), (163_840, 256)):
         logits = torch.randn(2, 7, vocab, dtype=torch.bfloat16, device="cuda")
         tree = ops.build_tree(logits, torch.zeros(2, dtype=torch.int64, device="cuda"), budget)

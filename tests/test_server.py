@@ -128,8 +128,8 @@ def test_a_profile_shows_our_kernels_in_graphs_with_no_sync(served, sampling, tm
     for kernel in ("select", "expand", "accept", "move_accepted") if is_ddtree else ():
         assert launches(kernel) >= steps, kernel
     if served.name.endswith("not-mla"):
-        assert launches("verify_attention") == 0
+        assert launches("verify_") == 0
         return
-    assert launches("verify_attention") >= 4 * steps  # the target's layers
+    assert launches("verify_") >= 4 * steps  # the target's layers
     assert graphs >= steps or not served.setup.uses_graphs
     assert syncs < steps or served.setup.waits_each_step  # prefill may wait; a step may not

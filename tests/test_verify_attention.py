@@ -9,7 +9,19 @@ import pytest
 import torch
 
 from sglang_ddtree import ops
-from tests.cases import FORKED, make_case, tree_mask
+from sglang_ddtree.ops.tuning import MMA, WGMMA
+from tests.cases import FORKED, make_case, on_kernel_path, tree_mask
+
+
+@pytest.fixture(
+    params=["cpu", *(pytest.param(path, marks=pytest.mark.gpu) for path in (MMA, WGMMA))]
+)
+def device(request):
+    if request.param == "cpu":
+        yield "cpu"
+        return
+    with on_kernel_path(request.param):
+        yield "cuda"
 
 
 def test_reference_equals_plain_attention_over_each_nodes_own_path():
@@ -97,8 +109,34 @@ def test_bf16_queries_outside_fp16_range_over_fp8(device, factor):
     dataclasses.replace(case, q=case.q * factor, sm_scale=case.sm_scale / factor).check()
 
 
+@pytest.mark.parametrize("sm_scale", [-0.11, 0.0])
+@pytest.mark.parametrize("fp8_scale", [None, 0.25])
+def test_softmax_scales_that_are_not_positive(device, sm_scale, fp8_scale):
+    dataclasses.replace(make_case(device, [0, 200], fp8_scale=fp8_scale), sm_scale=sm_scale).check()
+
+
+@pytest.mark.parametrize("page_size", [8, 13, 1000])
+def test_runs_of_slots_give_the_bits_of_scattered_ones(device, page_size):
+    """On the wgmma path, eight consecutive slots take another kind of copy."""
+    case = make_case(device, [900, 3, 260], nodes=9, page_size=page_size)
+    case.check()
+    new_slots = torch.randperm(len(case.kv_pool), generator=torch.Generator().manual_seed(0)).to(
+        device
+    )
+    pool = torch.empty_like(case.kv_pool).index_copy_(0, new_slots, case.kv_pool)
+    slots = new_slots[case.slots.clamp(max=len(pool) - 1)]
+    assert torch.equal(case.run(kv_pool=pool, slots=slots), case.run())
+
+
+def test_a_plan_for_one_kind_of_pool_serves_the_other(device):
+    for fp8_scale in (None, 0.25):
+        case = make_case(device, [700, 5], nodes=9, fp8_scale=fp8_scale)
+        plan = ops.plan_verify(case.slots, case.prefix_lens, 9, 8, fp8_pool=fp8_scale is None)
+        case.check(case.run(plan=plan))
+
+
 def test_other_layouts_give_the_same_bits(device):
-    case = make_case(device, [70, 5])
+    case = make_case(device, [70, 5], page_size=16)
     expected = case.run()
     heads_first = case.q[..., :512].permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3)
     misaligned = torch.cat([case.q.new_zeros(1), case.q.flatten()])[1:].view_as(case.q)

@@ -9,15 +9,21 @@ namespace {
 
 using tvm::ffi::Optional;
 
-Indices indices(const TensorView& tensor) { return {data<char>(tensor), tensor.dtype().bits == 64}; }
+Indices indices(const TensorView& tensor) {
+  return {data<char>(tensor), tensor.dtype().bits == 64};
+}
 
-QueryPart query_part(const TensorView& q) {
-  return {data<uint16_t>(q), q.stride(0), q.stride(1)};
+QueryPart query_part(const TensorView& q) { return {data<uint16_t>(q), q.stride(0), q.stride(1)}; }
+
+Attention attention_of(bool is_bf16, bool fp8_pool, bool on_wgmma) {
+  const auto find = is_bf16 ? (fp8_pool ? attention_for<bf16, fp8> : attention_for<bf16, bf16>)
+                            : (fp8_pool ? attention_for<half, fp8> : attention_for<half, half>);
+  return find(on_wgmma);
 }
 
 // pieces [partitions + batch, 8] and starts [batch + 1], both int32.
 void plan(TensorView prefix_lens, TensorView pieces, TensorView starts, int nodes,
-          int max_prefix_len, int min_partition_keys, int64_t stream) {
+          int max_prefix_len, int min_partition_keys, bool on_wgmma, int64_t stream) {
   static_assert(sizeof(Piece) == 8 * sizeof(int));
   PlanParams p;
   p.prefix_lens = indices(prefix_lens);
@@ -27,7 +33,8 @@ void plan(TensorView prefix_lens, TensorView pieces, TensorView starts, int node
   p.nodes = nodes;
   p.max_prefix_len = max_prefix_len;
   p.partitions = pieces.size(0) - p.batch;
-  p.min_partition_tiles = ceil_div(min_partition_keys, kTileKeys);
+  p.tile_keys = attention_of(true, false, on_wgmma).tile_keys;
+  p.min_partition_tiles = ceil_div(min_partition_keys, p.tile_keys);
   check(launch_plan(p, reinterpret_cast<cudaStream_t>(stream)));
 }
 
@@ -35,8 +42,8 @@ void plan(TensorView prefix_lens, TensorView pieces, TensorView starts, int node
 void attend(TensorView q_latent, TensorView q_rope, TensorView pool, TensorView slots,
             Optional<TensorView> mask, TensorView pieces, TensorView partial_out,
             TensorView partial_log_sum, TensorView out, double sm_scale, double kv_scale,
-            int64_t stream) {
-  Params p;
+            bool on_wgmma, int64_t stream) {
+  Params p = {};
   p.q_latent = query_part(q_latent);
   p.q_rope = query_part(q_rope);
   p.pool = data<char>(pool);
@@ -55,18 +62,17 @@ void attend(TensorView q_latent, TensorView q_rope, TensorView pool, TensorView 
   p.score_scale = sm_scale * kv_scale * M_LOG2E;
   p.value_scale = kv_scale;
 
-  const bool fp8_pool = pool.dtype().bits == 8;
-  const auto launch = out.dtype().code == kDLBfloat
-                          ? (fp8_pool ? launch_attention<bf16, fp8> : launch_attention<bf16, bf16>)
-                          : (fp8_pool ? launch_attention<half, fp8> : launch_attention<half, half>);
-  check(launch(p, pieces.size(0) - out.size(0), reinterpret_cast<cudaStream_t>(stream)));
+  const Attention attention =
+      attention_of(out.dtype().code == kDLBfloat, pool.dtype().bits == 8, on_wgmma);
+  const int partitions = pieces.size(0) - out.size(0);
+  check(launch_attention(attention, p, partitions, reinterpret_cast<cudaStream_t>(stream)));
 }
 
-int64_t block_rows() { return kMaxGroups * kGroupRows; }
+int64_t block_rows(bool on_wgmma) { return attention_of(true, false, on_wgmma).block_rows; }
 
 // The compiler's report covers static shared memory only.
-int64_t dynamic_shared_bytes(bool fp8_pool) {
-  return fp8_pool ? sizeof(Pipeline<Variant<bf16, fp8>>) : sizeof(Pipeline<Variant<bf16, bf16>>);
+int64_t dynamic_shared_bytes(bool fp8_pool, bool on_wgmma) {
+  return attention_of(true, fp8_pool, on_wgmma).shared_bytes;
 }
 
 }  // namespace

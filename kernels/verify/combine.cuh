@@ -1,125 +1,101 @@
 // Merges the pieces of split requests.
 //
-// Each boundary between partitions owns a fixed number of warps and lends them to the request
-// that it cuts. So a request gets warps in proportion to its splits, and a whole one gets none.
+// Each boundary between partitions owns a fixed number of blocks and lends them to the request
+// that it cuts. So a request gets blocks in proportion to its splits, and a whole one gets none.
 #pragma once
 
-#include <cmath>
-
-#include "../ptx.cuh"
-#include "params.cuh"
+#include "merge.cuh"
 
 namespace ddtree::verify {
 
 constexpr int kCombineWarps = 4;
+constexpr int kCombineThreads = kCombineWarps * ptx::kWarpSize;
 constexpr int kCombineBlockRows = 8;  // a boundary gets one block for this many rows
-constexpr int kColumnDims = 8;        // one 16-byte load
-constexpr int kRowColumns = kLatentDim / kColumnDims;
 constexpr int kLoadsInFlight = 8;
+constexpr int kMostSharers = 32;  // threads that share the splits of one column
 
-// One column of one row, summed over some of the splits.
-template <typename T>
-struct Merge {
-  float reference = kNoScore;
-  float sum = 0.0f;
-  float values[kColumnDims] = {};
-
-  __device__ __forceinline__ void rebase(float higher) {
-    const float factor = ptx::exp2(reference - higher);
-    reference = higher;
-    sum *= factor;
-#pragma unroll
-    for (float& value : values) value *= factor;
-  }
-
-  __device__ __forceinline__ void add(const uint4& column, float log_sum) {
-    const float weight = ptx::exp2(log_sum - reference);
-    const uint32_t words[] = {column.x, column.y, column.z, column.w};
-    sum += weight;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float2 pair = unpack<T>(words[i]);
-      values[2 * i] += weight * pair.x;
-      values[2 * i + 1] += weight * pair.y;
-    }
-  }
-
-  // Sums over the lanes that lie a multiple of `stride` apart.
-  __device__ __forceinline__ void reduce(int stride) {
-    float highest = reference;
-    for (int step = stride; step < ptx::kWarpSize; step *= 2) {
-      highest = fmaxf(highest, __shfl_xor_sync(ptx::kAllLanes, highest, step));
-    }
-    rebase(highest);
-    for (int step = stride; step < ptx::kWarpSize; step *= 2) {
-      sum += __shfl_xor_sync(ptx::kAllLanes, sum, step);
-#pragma unroll
-      for (float& value : values) value += __shfl_xor_sync(ptx::kAllLanes, value, step);
-    }
-  }
-
-  __device__ __forceinline__ uint4 result() const {
-    const float inverse = sum == 0.0f ? 0.0f : __fdividef(1.0f, sum);
-    const auto word = [&](int i) { return pack<T>(values[i] * inverse, values[i + 1] * inverse); };
-    return {word(0), word(2), word(4), word(6)};
-  }
+// This block's part in merging one request.
+struct Share {
+  int block, blocks, columns;
+  uint4* out;
 };
 
-// Adds splits `first`, `first + stride` and so on, with all of their loads in flight together.
-template <typename T>
-__device__ __forceinline__ void add_splits(Merge<T>& merge, const Params& p, const Piece& piece,
-                                           int column, int first, int stride) {
-  uint4 columns[kLoadsInFlight] = {};
-  float log_sums[kLoadsInFlight];
+// A thread takes all splits of several columns.
+template <typename T, int kSplits>
+__device__ __forceinline__ void merge_few(const Params& p, const Piece& piece, const Share& share) {
+  constexpr int kColumns = kLoadsInFlight / kSplits;
+  const int stride = share.blocks * kCombineThreads;
+  for (int first = share.block * kCombineThreads + threadIdx.x; first < share.columns;
+       first += kColumns * stride) {
+    Fetched<kSplits> fetched[kColumns];
 #pragma unroll
-  for (int i = 0; i < kLoadsInFlight; ++i) {
-    const int split = first + i * stride;
-    const int64_t first_row =
-        int64_t{partial_index(piece.first_partition + split, split == 0)} * p.rows;
-    log_sums[i] = -INFINITY;
-    if (split < piece.splits) {
-      columns[i] = reinterpret_cast<const uint4*>(p.partial_out)[first_row * kRowColumns + column];
-      log_sums[i] = p.partial_log_sum[first_row + column / kRowColumns];
+    for (int i = 0; i < kColumns; ++i) {
+      fetched[i].load(p, piece, min(first + i * stride, share.columns - 1), 0, 1);
+    }
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) {
+      Merge<T> merge;
+      fetched[i].add_to(merge);
+      if (first + i * stride < share.columns) share.out[first + i * stride] = merge.result();
     }
   }
-  float highest = merge.reference;
-#pragma unroll
-  for (const float log_sum : log_sums) highest = fmaxf(highest, log_sum);
-  merge.rebase(highest);
-#pragma unroll
-  for (int i = 0; i < kLoadsInFlight; ++i) merge.add(columns[i], log_sums[i]);
+}
+
+// The whole block shares the splits of a few columns, so that each request to L2 is a whole line.
+template <typename T>
+__device__ __forceinline__ void merge_many(const Params& p, const Piece& piece,
+                                           const Share& share) {
+  __shared__ float of_threads[kCombineThreads][sizeof(Merge<T>) / sizeof(float)];
+  int sharers = 2;  // of a column
+  while (sharers < kMostSharers && sharers * kLoadsInFlight < piece.splits) sharers *= 2;
+  const int width = kCombineThreads / sharers;
+  for (int first = share.block * width; first < share.columns; first += share.blocks * width) {
+    const int column = first + threadIdx.x % width;
+    Merge<T> merge;
+    for (int split = threadIdx.x / width; split < piece.splits; split += sharers * kLoadsInFlight) {
+      Fetched<kLoadsInFlight> fetched;
+      fetched.load(p, piece, column, split, sharers);
+      fetched.add_to(merge);
+    }
+    __syncwarp();
+    merge.reduce(width);
+    memcpy(of_threads[threadIdx.x], &merge, sizeof(merge));
+    __syncthreads();
+    if (threadIdx.x < width) {
+      const int stride = max(width, ptx::kWarpSize);
+      for (int thread = threadIdx.x + stride; thread < kCombineThreads; thread += stride) {
+        Merge<T> other;
+        memcpy(&other, of_threads[thread], sizeof(other));
+        merge.add(other);
+      }
+      share.out[column] = merge.result();
+    }
+    __syncthreads();
+  }
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kCombineWarps* ptx::kWarpSize)
+__global__ void __launch_bounds__(kCombineThreads)
     ddtree_combine(const __grid_constant__ Params p) {
+  ptx::let_next_kernel_start();
   const int partition = blockIdx.y + 1;
   const Piece piece = p.plan[partition];
   // Idle blocks wait too: later kernels take this one's end to mean that all outputs are written.
   ptx::wait_for_previous_kernel();
   if (piece.begin == 0) return;
 
-  int split_lanes = 1;
-  while (split_lanes < ptx::kWarpSize && split_lanes * kLoadsInFlight < piece.splits) {
-    split_lanes *= 2;
-  }
-  const int warp_columns = ptx::kWarpSize / split_lanes;
-  const int lane = threadIdx.x % ptx::kWarpSize;
   const int boundary = partition - piece.first_partition - 1;
-  const int warp =
-      (boundary * gridDim.x + blockIdx.x) * kCombineWarps + threadIdx.x / ptx::kWarpSize;
-  const int warps = (piece.splits - 1) * gridDim.x * kCombineWarps;
   const int columns = p.rows * kRowColumns;
-  uint4* out = reinterpret_cast<uint4*>(p.out) + int64_t{piece.request} * columns;
-
-  for (int first = warp * warp_columns; first < columns; first += warps * warp_columns) {
-    const int column = first + lane % warp_columns;
-    Merge<T> merge;
-    for (int split = 0; split < piece.splits; split += split_lanes * kLoadsInFlight) {
-      add_splits(merge, p, piece, column, split + lane / warp_columns, split_lanes);
-    }
-    merge.reduce(warp_columns);
-    if (lane < warp_columns) out[column] = merge.result();
+  const Share share = {int(boundary * gridDim.x + blockIdx.x), int((piece.splits - 1) * gridDim.x),
+                       columns, reinterpret_cast<uint4*>(p.out) + int64_t{piece.request} * columns};
+  if (piece.splits <= 2) {
+    merge_few<T, 2>(p, piece, share);
+  } else if (piece.splits <= 4) {
+    merge_few<T, 4>(p, piece, share);
+  } else if (piece.splits <= kLoadsInFlight) {
+    merge_few<T, kLoadsInFlight>(p, piece, share);
+  } else {
+    merge_many<T>(p, piece, share);
   }
 }
 

@@ -1,45 +1,84 @@
 // Host-side launches. They allocate nothing and never wait, so a CUDA graph can capture them.
 #pragma once
 
-#include "attend.cuh"
 #include "combine.cuh"
+#include "mma/attend.cuh"
 #include "plan.cuh"
 
+#if __CUDA_ARCH_LIST__ == 900
+#define DDTREE_HAS_WGMMA
+#include "wgmma/attend.cuh"
+#include "wgmma/pool_map.cuh"
+#endif
+
 namespace ddtree::verify {
+
+using Kernel = void (*)(Params);
+
+// An attention kernel, and what the host must know to plan for it and launch it.
+struct Attention {
+  Kernel kernel, combine;
+  int block_rows, tile_keys, threads, shared_bytes;
+  cudaError_t (*prepare)(Params&) = nullptr;
+};
+
+// Its `kernel` is null if this architecture has no such variant.
+template <typename Query, typename Stored>
+Attention attention_for(bool on_wgmma) {
+  if (!on_wgmma) {
+    return {mma::ddtree_verify_attention<Query, Stored>,
+            ddtree_combine<Query>,
+            mma::kBlockRows,
+            mma::kTileKeys,
+            mma::kAttendThreads,
+            sizeof(mma::Pipeline<mma::Variant<Query, Stored>>)};
+  }
+#ifdef DDTREE_HAS_WGMMA
+  if constexpr (std::is_same_v<Query, Stored>) {
+    return {wgmma::ddtree_verify_wgmma<Query>,
+            ddtree_combine<Query>,
+            wgmma::kBlockRows,
+            wgmma::kTileKeys,
+            wgmma::kAttendThreads,
+            wgmma::kSharedBytes,
+            wgmma::map_pool};
+  }
+#endif
+  return {};
+}
 
 inline cudaError_t launch_plan(const PlanParams& p, cudaStream_t stream) {
   ddtree_plan<<<1, kPlanThreads, 0, stream>>>(p);
   return cudaGetLastError();
 }
 
-template <typename Query>
-cudaError_t launch_combine(const Params& p, int partitions, cudaStream_t stream) {
-  // Starting under the attention kernel's tail hides this launch. Needs sm_90 or later.
+// Starting under the previous kernel's tail hides the launch. That needs sm_90 or later.
+inline cudaError_t launch_early(Kernel kernel, dim3 grid, int threads, int shared_bytes,
+                                cudaStream_t stream, const Params& p) {
   cudaLaunchAttribute early_start = {cudaLaunchAttributeProgrammaticStreamSerialization};
   early_start.val.programmaticStreamSerializationAllowed = 1;
 
   cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(ceil_div(p.rows, kCombineBlockRows), partitions - 1);
-  config.blockDim = dim3(kCombineWarps * ptx::kWarpSize);
+  config.gridDim = grid;
+  config.blockDim = dim3(threads);
+  config.dynamicSmemBytes = shared_bytes;
   config.stream = stream;
   config.attrs = &early_start;
   config.numAttrs = __CUDA_ARCH_LIST__ >= 900;
-  return cudaLaunchKernelEx(&config, ddtree_combine<Query>, p);
+  return cudaLaunchKernelEx(&config, kernel, p);
 }
 
-template <typename Query, typename Stored>
-cudaError_t launch_attention(const Params& p, int partitions, cudaStream_t stream) {
-  constexpr int kSharedBytes = sizeof(Pipeline<Variant<Query, Stored>>);
-  const auto kernel = ddtree_verify_attention<Query, Stored>;
+inline cudaError_t launch_attention(const Attention& a, Params p, int partitions,
+                                    cudaStream_t stream) {
   cudaError_t error =
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes);
+      cudaFuncSetAttribute(a.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, a.shared_bytes);
+  if (error == cudaSuccess && a.prepare != nullptr) error = a.prepare(p);
   if (error != cudaSuccess) return error;
-
-  const dim3 grid(ceil_div(p.rows, kMaxGroups * kGroupRows), partitions);
-  kernel<<<grid, kAttendThreads, kSharedBytes, stream>>>(p);
-  error = cudaGetLastError();
+  const dim3 grid(ceil_div(p.rows, a.block_rows), partitions);
+  error = launch_early(a.kernel, grid, a.threads, a.shared_bytes, stream, p);
   if (error != cudaSuccess || partitions == 1) return error;
-  return launch_combine<Query>(p, partitions, stream);
+  const dim3 boundaries(ceil_div(p.rows, kCombineBlockRows), partitions - 1);
+  return launch_early(a.combine, boundaries, kCombineThreads, 0, stream, p);
 }
 
 }  // namespace ddtree::verify

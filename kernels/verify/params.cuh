@@ -1,20 +1,18 @@
 // What the planning, attention and combine kernels agree on. docs/kernel.md explains the design.
 #pragma once
 
+#include <cuda.h>
+
 #include <cstdint>
 
 #include "../numbers.cuh"
+#include "../ptx.cuh"
 
 namespace ddtree::verify {
 
 constexpr int kLatentDim = 512;  // the values, and the first part of the keys
 constexpr int kRopeDim = 64;
 constexpr int kKeyDim = kLatentDim + kRopeDim;
-
-// A row is one head of one node. A block keeps its rows' queries and outputs in registers.
-constexpr int kGroupRows = 16;
-constexpr int kMaxGroups = 3;
-constexpr int kTileKeys = 16;
 
 // Finite, so that differences of maxima never give NaN when a row has seen no key yet.
 constexpr float kNoScore = -1e30f;
@@ -43,6 +41,7 @@ struct QueryPart {
   int64_t token_stride, head_stride;
 };
 
+// A row is one head of one node.
 struct Params {
   QueryPart q_latent, q_rope;
   const char* pool;
@@ -57,6 +56,22 @@ struct Params {
   int nodes, heads, rows;
   float score_scale;  // sm_scale * kv_scale * log2(e)
   float value_scale;
+  CUtensorMap pool_map;  // only on the wgmma path
 };
+
+// Block (x, y) takes row tile x through partition y. Blocks that start together differ in x, so
+// they read the same latents at the same time and share them in L2. A block may start under the
+// previous kernel's tail, and must touch no global memory before this.
+__device__ __forceinline__ Piece first_piece(const Params& p) {
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  return p.plan[blockIdx.y];
+}
+
+__device__ __forceinline__ bool next_piece(const Params& p, Piece& piece) {
+  if (piece.next < 0) return false;
+  piece = p.plan[piece.next];
+  return true;
+}
 
 }  // namespace ddtree::verify

@@ -38,6 +38,7 @@ class DDTreeAttnBackend(TritonAttnBackend):
         self._check_runner(runner, layers)
 
         self.step: Step | None = None
+        self.fp8_pool = runner.kv_cache_dtype == torch.float8_e4m3fn
         self._slots = self.req_to_token[:0]
         self._mask: TreeMask | None = None
         if self.num_draft_tokens and not self.is_draft_runner:
@@ -139,7 +140,7 @@ class DDTreeAttnBackend(TritonAttnBackend):
             lens = (lens - nodes).clamp_(min=0)
         shared = self._slots[:batch_size] if batch_size <= len(self._slots) else None
         slots = snapshot_slots(self.req_to_token, forward_batch, out=shared)
-        self.step = Step.create(slots, lens, nodes, self.num_head, mask)
+        self.step = Step.create(slots, lens, nodes, self.num_head, mask, fp8_pool=self.fp8_pool)
 
     def init_mha_chunk_metadata(self, *args: Any, **kwargs: Any) -> None:
         self._prefill.init_mha_chunk_metadata(*args, **kwargs)

@@ -46,6 +46,8 @@ class DraftStepsBackend:
         for step, backend in enumerate(self.attn_backends):
             nodes = self._topk * (step + 1)
             mask = self._mask[:nodes, :nodes].expand(batch, -1, -1).contiguous()
-            backend.step = Step.create(slots, lens, nodes, backend.num_head, mask, self._topk)
+            backend.step = Step.create(
+                slots, lens, nodes, backend.num_head, mask, self._topk, backend.fp8_pool
+            )
 
     init_forward_metadata = init_forward_metadata_in_graph

@@ -27,8 +27,9 @@ class Step:
         heads: int,
         mask: torch.Tensor | None = None,
         new_nodes: int | None = None,
+        fp8_pool: bool = False,
     ) -> "Step":
-        plan = ops.plan_verify(slots, prefix_lens, nodes, heads)
+        plan = ops.plan_verify(slots, prefix_lens, nodes, heads, fp8_pool=fp8_pool)
         return cls(slots, prefix_lens, nodes, mask, plan, new_nodes or nodes)
 
     @property

@@ -3,10 +3,14 @@
 import argparse
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
+from sglang_ddtree import paths
 from sglang_ddtree.errors import CommandError
 
 SHARED_LIMIT = 101_376
+HOPPER_SHARED_LIMIT = 232_448  # only for the kernel that no other GPU runs
+_WGMMA_KERNEL = "ddtree_verify_wgmma"
 
 _REPORT = re.compile(
     r"Function properties for \w*?(?P<name>ddtree_[a-z_]+)(?P<arguments>\w*)\n"
@@ -26,7 +30,8 @@ class Usage:
 
     @property
     def fits(self) -> bool:
-        return self.shared_bytes <= SHARED_LIMIT and self.spilled_bytes == 0
+        limit = HOPPER_SHARED_LIMIT if self.kernel.startswith(_WGMMA_KERNEL) else SHARED_LIMIT
+        return self.shared_bytes <= limit and self.spilled_bytes == 0
 
 
 def _arch(text: str) -> int:
@@ -41,7 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def parse_report(report: str, dynamic_shared: dict[bool, int]) -> list[Usage]:
+def parse_report(
+    report: str, dynamic_shared: dict[bool, int], wgmma_shared: int = 0
+) -> list[Usage]:
     """`dynamic_shared` is the attention kernel's, by whether the pool is fp8."""
     usages = []
     for entry in _REPORT.finditer(report):
@@ -49,6 +56,8 @@ def parse_report(report: str, dynamic_shared: dict[bool, int]) -> list[Usage]:
         shared = int(entry["shared"] or 0)
         if entry["name"] == "ddtree_verify_attention":
             shared += dynamic_shared["fp8" in entry["arguments"]]
+        elif entry["name"] == _WGMMA_KERNEL:
+            shared += wgmma_shared
         spilled = max(int(entry[part]) for part in ("stack", "stores", "loads"))
         kernel = " ".join([entry["name"], ", ".join(types)]).strip()
         usages.append(Usage(kernel, int(entry["registers"]), shared, spilled))
@@ -57,22 +66,23 @@ def parse_report(report: str, dynamic_shared: dict[bool, int]) -> list[Usage]:
     return sorted(usages, key=lambda usage: usage.kernel)
 
 
-def _measure(arch: int) -> list[Usage]:
+def usages_of(arch: int, sources: Path = paths.KERNELS) -> list[Usage]:
     from sglang_ddtree.ops import compiler
 
     try:
-        report = compiler.build(arch).with_suffix(".log").read_text()
+        report = compiler.build(arch, sources).with_suffix(".log").read_text()
     except compiler.CompileError as error:
         raise CommandError(str(error)) from error
-    shared_bytes = compiler.load(arch).dynamic_shared_bytes
-    return parse_report(report, {fp8: shared_bytes(fp8) for fp8 in (False, True)})
+    shared_bytes = compiler.load(arch, sources).dynamic_shared_bytes
+    on_mma = {fp8: shared_bytes(fp8, False) for fp8 in (False, True)}
+    return parse_report(report, on_mma, wgmma_shared=shared_bytes(False, True))
 
 
 def run(args: argparse.Namespace) -> int:
     failures = []
     for arch in args.arch or [120]:
         print(f"{f'sm_{arch}':42}{'registers':>10}{'shared B':>10}{'spilled B':>11}", flush=True)
-        for usage in _measure(arch):
+        for usage in usages_of(arch):
             print(
                 f"  {usage.kernel:40}{usage.registers:10}{usage.shared_bytes:10}"
                 f"{usage.spilled_bytes:11}"
@@ -80,8 +90,6 @@ def run(args: argparse.Namespace) -> int:
             if not usage.fits:
                 failures.append(f"{usage.kernel} on sm_{arch}")
     if failures:
-        raise CommandError(
-            f"spills, or more than {SHARED_LIMIT:,} B of shared memory, in: {'; '.join(failures)}"
-        )
-    print(f"Every kernel fits in {SHARED_LIMIT:,} B of shared memory, with no spills.")
+        raise CommandError(f"spills, or too much shared memory, in: {'; '.join(failures)}")
+    print(f"No kernel spills, and all that sm_120 runs fit in {SHARED_LIMIT:,} B of shared memory.")
     return 0

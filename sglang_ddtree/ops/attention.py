@@ -71,7 +71,8 @@ def verify_attention(
         raise ValueError(f"kv_pool's rows must be contiguous and aligned to {_LOAD_BYTES} bytes")
     if not (out.is_contiguous() and _has_aligned_rows(out)):
         raise ValueError(f"out must be contiguous and aligned to {_LOAD_BYTES} bytes")
-    plan = plan or plan_verify(slots, prefix_lens, nodes, heads)
+    fp8_pool = pool.dtype != q.dtype
+    plan = plan or plan_verify(slots, prefix_lens, nodes, heads, fp8_pool=fp8_pool)
     assert plan is not None
     checks.expect_one_device(q=q, plan=plan.pieces)
     if plan.shape != (shape := (batch, nodes, heads, slots.shape[1])):
@@ -86,7 +87,7 @@ def verify_attention(
         slots if slots.stride(1) == 1 else slots.contiguous(),
         None if mask is None else mask.contiguous(),
         *(plan.pieces, plan.partial_out, plan.partial_log_sum, out),
-        *(float(sm_scale), float(kv_scale)),
+        *(float(sm_scale), float(kv_scale), plan.on_wgmma and not fp8_pool),
     )
     return out
 

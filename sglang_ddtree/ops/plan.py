@@ -12,10 +12,6 @@ from sglang_ddtree.ops.device import gpu, launch
 _PIECE_INTS = 8
 _MAX_WAVES = 4
 _FULL_ENOUGH = 0.9
-# A shorter partition costs more in loading queries and merging outputs than it saves.
-_MIN_PARTITION_KEYS = 64
-# The same, when the extra blocks would have to wait for a free SM.
-_MIN_QUEUED_PARTITION_KEYS = 512
 
 
 @dataclass(frozen=True)
@@ -26,6 +22,7 @@ class VerifyPlan:
     pieces: torch.Tensor
     partial_out: torch.Tensor
     partial_log_sum: torch.Tensor
+    on_wgmma: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -44,7 +41,7 @@ def count_partitions(row_tiles: int, sm_count: int) -> int:
 
 
 def allocate_plan(
-    shape: tuple[int, int, int, int], partitions: int, device: torch.device
+    shape: tuple[int, int, int, int], partitions: int, device: torch.device, on_wgmma: bool = False
 ) -> VerifyPlan:
     batch, nodes, heads, _ = shape
     partials = (2 * partitions if partitions > 1 else 0, nodes * heads)
@@ -53,6 +50,7 @@ def allocate_plan(
         torch.empty(partitions + batch, _PIECE_INTS, dtype=torch.int32, device=device),
         torch.empty(*partials, LATENT_DIM, dtype=torch.int16, device=device),  # bf16 or fp16
         torch.empty(partials, dtype=torch.float32, device=device),
+        on_wgmma,
     )
 
 
@@ -60,24 +58,34 @@ def fill_plan(plan: VerifyPlan, prefix_lens: torch.Tensor, min_partition_keys: i
     batch, nodes, _, width = plan.shape
     starts = plan.pieces.new_empty(batch + 1)
     tensors = (prefix_lens.contiguous(), plan.pieces, starts)
-    launch(starts.device, "plan", *tensors, nodes, width - nodes, min_partition_keys)
+    launch(starts.device, "plan", *tensors, nodes, width - nodes, min_partition_keys, plan.on_wgmma)
 
 
 def plan_verify(
-    slots: torch.Tensor, prefix_lens: torch.Tensor, nodes: int, heads: int
+    slots: torch.Tensor,
+    prefix_lens: torch.Tensor,
+    nodes: int,
+    heads: int,
+    *,
+    fp8_pool: bool = False,
 ) -> VerifyPlan | None:
-    """Plans `verify_attention` for these lengths, on the device. CPU tensors need no plan."""
+    """Plans `verify_attention` for these lengths, on the device. CPU tensors need no plan.
+
+    The plan is right for any pool, and fastest for the kind that `fp8_pool` names.
+    """
     checks.check_layout(slots, prefix_lens, nodes, heads)
     (batch, width), device = slots.shape, slots.device
     if not slots.is_cuda or batch == 0:
         return None
 
     card = gpu(device)
-    row_tiles = math.ceil(nodes * heads / card.kernels.block_rows())
+    on_wgmma = not fp8_pool and card.takes_wgmma(nodes * heads)
+    row_tiles = math.ceil(nodes * heads / card.kernels.block_rows(on_wgmma))
     partitions = count_partitions(row_tiles, card.sm_count)
     blocks_queue = partitions * row_tiles > card.sm_count
-    min_keys = _MIN_QUEUED_PARTITION_KEYS if blocks_queue else _MIN_PARTITION_KEYS
+    tuned = card.tuning
+    min_keys = tuned.queued_partition_keys if blocks_queue else tuned.partition_keys
 
-    plan = allocate_plan((batch, nodes, heads, width), partitions, device)
+    plan = allocate_plan((batch, nodes, heads, width), partitions, device, on_wgmma)
     fill_plan(plan, prefix_lens, min_keys)
     return plan

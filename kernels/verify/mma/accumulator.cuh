@@ -1,17 +1,14 @@
 // An accumulator warp: sums weighted values for all of the block's rows, in 128 of 512 dimensions.
 #pragma once
 
+#include "../addresses.cuh"
+#include "../span.cuh"
 #include "pipeline.cuh"
 
-namespace ddtree::verify {
+namespace ddtree::verify::mma {
 
 constexpr int kWarpDims = kLatentDim / kAccumulatorWarps;
-constexpr int kSpanDims = 16;  // two MMAs wide
 constexpr int kWarpSpans = kWarpDims / kSpanDims;
-
-// Two MMA C fragments. With 16-bit values they hold a span's low and high eight dimensions; with
-// fp8, its even and odd ones, because the transposing load moves pairs of bytes.
-using Span = float[2][4];
 
 template <typename V, int kGroups>
 class Outputs {
@@ -58,15 +55,24 @@ class Outputs {
   // `out` points at this warp's first dimension in the block's first row.
   __device__ __forceinline__ void store(uint16_t* out, int rows, float scale) {
     const Lane lane;
-    const int lane_dim = V::kFp8 ? 4 * lane.pair : 8 * (lane.pair % 2) + 4 * (lane.pair / 2);
+    constexpr int kPartner = V::kFp8 ? 1 : 2;
+    const bool keeps_early = (lane.pair & kPartner) == 0;
+    const int lane_dim =
+        (keeps_early ? 0 : kSpanDims) + 8 * (V::kFp8 ? lane.pair / 2 : lane.pair % 2);
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
       const int row = 8 * i + lane.row;
 #pragma unroll
-      for (int span = 0; span < kWarpSpans; ++span) {
-        const uint2 four = four_in_order(sums_[i / 2][span], i % 2, scale, lane);
+      for (int span = 0; span < kWarpSpans; span += 2) {
+        // Lanes trade until each has eight neighbouring dimensions: every request to L2 costs.
+        const uint2 early = four_in_order(sums_[i / 2][span], i % 2, scale, lane);
+        const uint2 late = four_in_order(sums_[i / 2][span + 1], i % 2, scale, lane);
+        const uint2 given = keeps_early ? late : early;
+        const uint2 got = {__shfl_xor_sync(ptx::kAllLanes, given.x, kPartner),
+                           __shfl_xor_sync(ptx::kAllLanes, given.y, kPartner)};
+        const uint2 low = keeps_early ? early : got, high = keeps_early ? got : late;
         uint16_t* target = out + row * kLatentDim + span * kSpanDims + lane_dim;
-        if (row < rows) *reinterpret_cast<uint2*>(target) = four;
+        if (row < rows) ptx::store_whole(target, {low.x, low.y, high.x, high.y});
       }
     }
   }
@@ -88,7 +94,7 @@ class Outputs {
     add_span(span, weights, {early.x, late.x, early.y, late.y});
   }
 
-  // Four neighbouring dimensions of row r, so that a row's lanes write whole 32-byte sectors.
+  // Four neighbouring dimensions of row r.
   static __device__ __forceinline__ uint2 four_in_order(const Span& span, int r, float scale,
                                                         const Lane& lane) {
     using T = typename V::Query;
@@ -110,7 +116,7 @@ class Outputs {
 template <typename V, int kGroups>
 __device__ __forceinline__ void run_accumulator(const Params& p, Pipeline<V>& ring, Piece piece,
                                                 int first_dim, int first_row) {
-  Cursor<V> at;
+  Cursor<V::kStages> at;
   do {
     const Lane lane;
     Outputs<V, kGroups> outputs;
@@ -121,11 +127,9 @@ __device__ __forceinline__ void run_accumulator(const Params& p, Pipeline<V>& ri
       outputs.add(ring.stages[at.stage], lane, first_dim);
       ring.emptied[at.stage].arrive();
     }
-    const bool whole = piece.partial < 0;
-    const int64_t row = int64_t{whole ? piece.request : piece.partial} * p.rows + first_row;
-    outputs.store((whole ? p.out : p.partial_out) + row * kLatentDim + first_dim,
-                  p.rows - first_row, p.value_scale);
+    outputs.store(output_address(p, piece, first_row) + first_dim, p.rows - first_row,
+                  p.value_scale);
   } while (next_piece(p, piece));
 }
 
-}  // namespace ddtree::verify
+}  // namespace ddtree::verify::mma

@@ -1,39 +1,20 @@
 // The loader warp: gathers latents from the pool into the ring, as far ahead as the ring allows.
 #pragma once
 
+#include "../addresses.cuh"
 #include "pipeline.cuh"
 
-namespace ddtree::verify {
-
-// All ones is NaN in bf16, fp16 and e4m3. A bad slot or length reads this row, so the request's
-// output shows the fault and no memory outside the pool is touched.
-struct alignas(16) NanRow {
-  uint16_t values[kKeyDim];
-  constexpr NanRow() : values{} {
-    for (uint16_t& value : values) value = 0xffff;
-  }
-};
-__device__ const NanRow kNanRow{};
+namespace ddtree::verify::mma {
 
 // Slot numbers are fetched this many keys at a time, one fetch ahead of the copies.
 constexpr int kFetchKeys = 2 * ptx::kWarpSize;
 
 struct FetchedSlots {
-  int64_t first_half, second_half;
+  uint2 first_half, second_half;
 };
 
-// Keys past the end repeat the last one: its weight there is zero, and unlike junk it is finite.
 __device__ __forceinline__ FetchedSlots fetch_slots(const Params& p, const Piece& piece, int key) {
-  const int64_t row = piece.request * p.slots_stride;
-  return {p.slots[row + min(key, piece.end - 1)],
-          p.slots[row + min(key + ptx::kWarpSize, piece.end - 1)]};
-}
-
-__device__ __forceinline__ uintptr_t latent_address(const Params& p, const Piece& piece,
-                                                    int64_t slot) {
-  const bool valid = piece.prefix_len >= 0 && slot >= 0 && slot < p.pool_rows;
-  return valid ? reinterpret_cast<uintptr_t>(p.pool + slot * p.pool_row_bytes)
-               : reinterpret_cast<uintptr_t>(&kNanRow);
+  return {fetch_slot(p, piece, key), fetch_slot(p, piece, key + ptx::kWarpSize)};
 }
 
 // Lane `first_lane + k` holds the address of key k.
@@ -57,7 +38,7 @@ __device__ __forceinline__ void copy_tile(Stage<V>& stage, uintptr_t address, in
 template <typename V>
 __device__ __forceinline__ void run_loader(const Params& p, Pipeline<V>& ring, Piece piece) {
   const int lane = Lane{}.index;
-  Cursor<V> at;
+  Cursor<V::kStages> at;
   bool ring_is_new = true;
   do {
     FetchedSlots slots = fetch_slots(p, piece, piece.begin + lane);
@@ -78,4 +59,4 @@ __device__ __forceinline__ void run_loader(const Params& p, Pipeline<V>& ring, P
   ptx::wait_for_copies();
 }
 
-}  // namespace ddtree::verify
+}  // namespace ddtree::verify::mma

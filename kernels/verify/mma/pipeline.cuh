@@ -2,15 +2,21 @@
 // the loader fills it with latents, the scorers add softmax weights, the accumulators empty it.
 #pragma once
 
-#include "../ptx.cuh"
-#include "params.cuh"
+#include "../params.cuh"
+#include "../warp.cuh"
 
-namespace ddtree::verify {
+namespace ddtree::verify::mma {
 
 // sm_120's limit for a block. Every architecture is held to it, so all run the same tiles.
 constexpr int kSharedLimit = 101376;
 
-constexpr int kLoaderWarp = kMaxGroups;  // the warps before it score one group each
+// A block keeps the queries and outputs of its rows in registers.
+constexpr int kGroupRows = 16;
+constexpr int kMaxGroups = 3;
+constexpr int kBlockRows = kMaxGroups * kGroupRows;
+constexpr int kTileKeys = 16;
+
+constexpr int kLoaderWarp = kMaxGroups;  // the warps before it are the scorers
 constexpr int kAccumulatorWarps = 4;
 constexpr int kAttendThreads = (kMaxGroups + 1 + kAccumulatorWarps) * ptx::kWarpSize;
 
@@ -23,7 +29,7 @@ struct Variant {
   using Operand = std::conditional_t<kFp8, half, Query>;
   static constexpr int kChunkDims = sizeof(uint4) / sizeof(Stored);
   static constexpr int kRowChunks = kKeyDim / kChunkDims;
-  static constexpr int kStages = kFp8 ? 9 : 5;
+  static constexpr int kStages = kFp8 ? 7 : 5;
 };
 
 template <typename V>
@@ -43,37 +49,18 @@ struct Stage {
   }
 };
 
+// With fp8, what each scorer found in its slice of the dimensions, for two tiles in turn.
+template <bool kFp8>
+struct Slices {};
+template <>
+struct Slices<true> {
+  float4 partial_scores[2][kMaxGroups][kMaxGroups][2][ptx::kWarpSize];  // by group, then by slice
+};
+
 template <typename V>
-struct Pipeline {
+struct Pipeline : Slices<V::kFp8> {
   Stage<V> stages[V::kStages];
   ptx::Barrier loaded[V::kStages], scored[V::kStages], emptied[V::kStages];
 };
 
-// A warp's place in the ring.
-template <typename V>
-struct Cursor {
-  int stage = 0;
-  uint32_t parity = 0;
-
-  __device__ __forceinline__ void advance() {
-    if (++stage == V::kStages) {
-      stage = 0;
-      parity ^= 1;
-    }
-  }
-};
-
-// A lane's place in an MMA fragment: rows `row` and `row + 8`, columns 2 * `pair` and the next.
-struct Lane {
-  int index = ptx::lane_index();
-  int row = index / 4;
-  int pair = index % 4;
-};
-
-__device__ __forceinline__ bool next_piece(const Params& p, Piece& piece) {
-  if (piece.next < 0) return false;
-  piece = p.plan[piece.next];
-  return true;
-}
-
-}  // namespace ddtree::verify
+}  // namespace ddtree::verify::mma

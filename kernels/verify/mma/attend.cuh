@@ -1,12 +1,13 @@
-// The attention kernel. Block (x, y) takes row tile x through partition y. Blocks that start
-// together differ in x, so they read the same latents at the same time and share them in L2.
+// The attention kernel for every GPU, on `mma.sync` and within sm_120's shared memory.
 #pragma once
 
 #include "accumulator.cuh"
+#include "fp8_lone_group.cuh"
+#include "fp8_scorer.cuh"
 #include "loader.cuh"
 #include "scorer.cuh"
 
-namespace ddtree::verify {
+namespace ddtree::verify::mma {
 
 template <typename Query, typename Stored>
 __global__ void __launch_bounds__(kAttendThreads, 1)
@@ -14,11 +15,8 @@ __global__ void __launch_bounds__(kAttendThreads, 1)
   using V = Variant<Query, Stored>;
   static_assert(sizeof(Pipeline<V>) <= kSharedLimit);
   extern __shared__ uint4 shared[];
-  // The shuffle pins the address in a register; else it is rebuilt, slowly, for every tile.
-  const uint32_t ring_address = __shfl_sync(ptx::kAllLanes, ptx::shared_address(shared), 0);
-  Pipeline<V>& ring = *static_cast<Pipeline<V>*>(__cvta_shared_to_generic(ring_address));
+  Pipeline<V>& ring = ptx::pinned<Pipeline<V>>(shared);
 
-  const Piece piece = p.plan[blockIdx.y];
   const int all_groups = ceil_div(p.rows, kGroupRows);
   const int first_group = blockIdx.x * all_groups / gridDim.x;
   const int groups = (blockIdx.x + 1) * all_groups / gridDim.x - first_group;
@@ -26,18 +24,16 @@ __global__ void __launch_bounds__(kAttendThreads, 1)
 
   if (threadIdx.x < V::kStages) {
     ring.loaded[threadIdx.x].init(ptx::kWarpSize);
-    ring.scored[threadIdx.x].init(groups * ptx::kWarpSize);
+    ring.scored[threadIdx.x].init((V::kFp8 ? kMaxGroups : groups) * ptx::kWarpSize);
     ring.emptied[threadIdx.x].init(kAccumulatorWarps * ptx::kWarpSize);
   }
   __syncthreads();
-  ptx::let_next_kernel_start();
+  const Piece piece = first_piece(p);
   if (piece.begin == piece.end) return;
 
   // The shuffle tells the compiler that a warp takes one branch.
   const int warp = __shfl_sync(ptx::kAllLanes, threadIdx.x / ptx::kWarpSize, 0);
-  if (warp < groups) {
-    run_scorer(p, ring, piece, warp, first_row + warp * kGroupRows);
-  } else if (warp == kLoaderWarp) {
+  if (warp == kLoaderWarp) {
     run_loader(p, ring, piece);
   } else if (warp > kLoaderWarp) {
     const int first_dim = (warp - kLoaderWarp - 1) * kWarpDims;
@@ -48,7 +44,19 @@ __global__ void __launch_bounds__(kAttendThreads, 1)
     } else {
       run_accumulator<V, kMaxGroups>(p, ring, piece, first_dim, first_row);
     }
+  } else if constexpr (V::kFp8) {
+    if (groups == kMaxGroups) {
+      run_fp8_scorer<V, kMaxGroups>(p, ring, piece, warp, first_row);
+    } else if (groups == 2) {
+      run_fp8_scorer<V, 2>(p, ring, piece, warp, first_row);
+    } else if (warp < kLoneGroupSlices) {
+      multiply_lone_group(p, ring, piece, warp, first_row);
+    } else {
+      weigh_lone_group(p, ring, piece, first_row);
+    }
+  } else if (warp < groups) {
+    run_scorer(p, ring, piece, warp, first_row + warp * kGroupRows);
   }
 }
 
-}  // namespace ddtree::verify
+}  // namespace ddtree::verify::mma

@@ -1,0 +1,106 @@
+// The arithmetic of merging partial outputs, eight dimensions at a time.
+#pragma once
+
+#include <cmath>
+
+#include "params.cuh"
+
+namespace ddtree::verify {
+
+constexpr int kColumnDims = 8;  // one 16-byte load
+constexpr int kRowColumns = kLatentDim / kColumnDims;
+
+// One column of one row, summed over some of the splits.
+template <typename T>
+struct Merge {
+  float reference = kNoScore;
+  float sum = 0.0f;
+  float values[kColumnDims] = {};
+
+  __device__ __forceinline__ void rebase(float higher) {
+    const float factor = ptx::exp2(reference - higher);
+    reference = higher;
+    sum *= factor;
+#pragma unroll
+    for (float& value : values) value *= factor;
+  }
+
+  __device__ __forceinline__ void add(const uint4& column, float log_sum) {
+    const float weight = ptx::exp2(log_sum - reference);
+    const uint32_t words[] = {column.x, column.y, column.z, column.w};
+    sum += weight;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair = unpack<T>(words[i]);
+      values[2 * i] += weight * pair.x;
+      values[2 * i + 1] += weight * pair.y;
+    }
+  }
+
+  __device__ __forceinline__ void add(Merge other) {
+    rebase(fmaxf(reference, other.reference));
+    other.rebase(reference);
+    sum += other.sum;
+#pragma unroll
+    for (int i = 0; i < kColumnDims; ++i) values[i] += other.values[i];
+  }
+
+  // Sums over the lanes that lie a multiple of `stride` apart.
+  __device__ __forceinline__ void reduce(int stride) {
+    float highest = reference;
+    for (int step = stride; step < ptx::kWarpSize; step *= 2) {
+      highest = fmaxf(highest, __shfl_xor_sync(ptx::kAllLanes, highest, step));
+    }
+    rebase(highest);
+    for (int step = stride; step < ptx::kWarpSize; step *= 2) {
+      sum += __shfl_xor_sync(ptx::kAllLanes, sum, step);
+#pragma unroll
+      for (float& value : values) value += __shfl_xor_sync(ptx::kAllLanes, value, step);
+    }
+  }
+
+  __device__ __forceinline__ uint4 result() const {
+    const float inverse = sum == 0.0f ? 0.0f : __fdividef(1.0f, sum);
+    const auto word = [&](int i) { return pack<T>(values[i] * inverse, values[i + 1] * inverse); };
+    return {word(0), word(2), word(4), word(6)};
+  }
+};
+
+// One column of some splits, with all of their loads in flight together.
+template <int kLoads>
+class Fetched {
+ public:
+  // Of splits `first`, `first + stride` and so on.
+  __device__ __forceinline__ void load(const Params& p, const Piece& piece, int column, int first,
+                                       int stride) {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const int split = first + i * stride;
+      const int64_t first_row =
+          int64_t{partial_index(piece.first_partition + split, split == 0)} * p.rows;
+      columns_[i] = {};
+      log_sums_[i] = -INFINITY;
+      if (split < piece.splits) {
+        const uint4* partial = reinterpret_cast<const uint4*>(p.partial_out);
+        columns_[i] = partial[first_row * kRowColumns + column];
+        log_sums_[i] = p.partial_log_sum[first_row + column / kRowColumns];
+      }
+    }
+  }
+
+  template <typename T>
+  __device__ __forceinline__ void add_to(Merge<T>& merge) const {
+    float highest = merge.reference;
+#pragma unroll
+    for (const float log_sum : log_sums_) highest = fmaxf(highest, log_sum);
+    merge.rebase(highest);
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) merge.add(columns_[i], log_sums_[i]);
+  }
+
+ private:
+  uint4 columns_[kLoads];
+  float log_sums_[kLoads];
+};
+
+}  // namespace ddtree::verify

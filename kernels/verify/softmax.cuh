@@ -1,0 +1,131 @@
+// The mask and the online softmax, on the scores of one warp's sixteen rows.
+#pragma once
+
+#include <cmath>
+
+#include "params.cuh"
+#include "warp.cuh"
+
+namespace ddtree::verify {
+
+// A row keeps its reference score until a new one passes it by this much (base 2). That makes
+// rescaling the outputs rare, and weights of up to 256 are safe in fp16.
+constexpr float kRescaleSlack = 8.0f;
+
+// A lane's scores against a tile: an MMA C fragment for each eight keys.
+template <int kKeys>
+struct Scores {
+  static constexpr int kRowScores = kKeys / 4;
+  float fragments[kKeys / 8][4];
+
+  // This lane's row r (0 or 1) against its key k.
+  __device__ __forceinline__ float& at(int r, int k) { return fragments[k / 2][2 * r + k % 2]; }
+
+  __device__ __forceinline__ void scale(const float (&factors)[2]) {
+#pragma unroll
+    for (int i = 0; i < 2 * kRowScores; ++i) at(i % 2, i / 2) *= factors[i % 2];
+  }
+
+  // Bit 2k + r is set if row r may not see key k, in the tile from `first_key` on.
+  static __device__ __forceinline__ uint32_t hidden(const Params& p, const Piece& piece,
+                                                    int first_key, int first_row) {
+    const Lane lane;
+    const int first_node = first_key - max(piece.prefix_len, 0) + 2 * lane.pair;  // key 0's
+    const auto keys_from = [&](int node) {
+      const int ahead = min(max(node - first_node, 0), kKeys);
+      return __funnelshift_lc(0, ~0u, 2 * (ahead / 8 * 2 + min(ahead % 8, 2)));
+    };
+    int nodes[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) nodes[r] = min(first_row + lane.row + 8 * r, p.rows - 1) / p.heads;
+    if (p.mask == nullptr) {
+      return (keys_from(nodes[0] + 1) & 0x55555555u) | (keys_from(nodes[1] + 1) & 0xaaaaaaaau);
+    }
+    uint32_t seen = 0;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int64_t row = (int64_t{piece.request} * p.nodes + nodes[r]) * p.nodes + first_node;
+#pragma unroll
+      for (int k = 0; k < kRowScores; ++k) {
+        const int offset = 8 * (k / 2) + k % 2;
+        const bool is_node = static_cast<unsigned>(first_node + offset) < p.nodes;
+        seen += (is_node ? uint32_t{__ldg(p.mask + row + offset)} : 0) << (2 * k + r);
+      }
+    }
+    return keys_from(0) & ~seen;
+  }
+
+  __device__ __forceinline__ void hide(uint32_t bits) {
+#pragma unroll
+    for (int i = 0; i < 2 * kRowScores; ++i) {
+      if (bits >> i & 1) at(i % 2, i / 2) = -INFINITY;
+    }
+  }
+
+  // The MMA A fragment of the sixteen keys from 16 * `step` on.
+  template <typename T>
+  __device__ __forceinline__ uint4 operand(int step) const {
+    const float *early = fragments[2 * step], *late = fragments[2 * step + 1];
+    return {pack<T>(early[0], early[1]), pack<T>(early[2], early[3]), pack<T>(late[0], late[1]),
+            pack<T>(late[2], late[3])};
+  }
+};
+
+class OnlineSoftmax {
+ public:
+  // Turns scores into weights, and gives the factors that bring earlier outputs to their scale.
+  // It first multiplies them by `scale`, which is positive. It has no branch, so that the compiler
+  // can spread it between another tile's MMAs.
+  template <int kKeys>
+  __device__ __forceinline__ void weigh(Scores<kKeys>& scores, float (&rescale)[2],
+                                        float scale = 1.0f) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float peak = scores.at(r, 0);
+#pragma unroll
+      for (int k = 1; k < scores.kRowScores; ++k) peak = fmaxf(peak, scores.at(r, k));
+      peak = fmaxf(peak, __shfl_xor_sync(ptx::kAllLanes, peak, 1));
+      peak = fmaxf(peak, __shfl_xor_sync(ptx::kAllLanes, peak, 2)) * scale;
+      // Each row decides alone, so its bits never depend on keys that it cannot see.
+      const float reference = peak > reference_[r] + kRescaleSlack ? peak : reference_[r];
+      rescale[r] = ptx::exp2(reference_[r] - reference);
+      reference_[r] = reference;
+      sum_[r] *= rescale[r];
+#pragma unroll
+      for (int k = 0; k < scores.kRowScores; ++k) {
+        sum_[r] += scores.at(r, k) = ptx::exp2(scores.at(r, k) * scale - reference);
+      }
+    }
+  }
+
+  // Folds the division by the sum into the last tile, so the accumulators never need the sum.
+  template <int kKeys>
+  __device__ __forceinline__ void normalise(Scores<kKeys>& weights, float (&rescale)[2]) {
+    float inverse[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      sum_[r] += __shfl_xor_sync(ptx::kAllLanes, sum_[r], 1);
+      sum_[r] += __shfl_xor_sync(ptx::kAllLanes, sum_[r], 2);
+      inverse[r] = sum_[r] == 0.0f ? 0.0f : __fdividef(1.0f, sum_[r]);
+      rescale[r] *= inverse[r];
+    }
+    weights.scale(inverse);
+  }
+
+  // After `normalise`, what the combine kernel weighs this piece by.
+  __device__ __forceinline__ void store_log_sums(const Params& p, const Piece& piece,
+                                                 int first_row) const {
+    const Lane lane;
+    const int row = first_row + lane.row + 8 * lane.pair;
+    if (piece.partial >= 0 && lane.pair < 2 && row < p.rows) {
+      p.partial_log_sum[int64_t{piece.partial} * p.rows + row] =
+          lane.pair == 0 ? reference_[0] + __log2f(sum_[0]) : reference_[1] + __log2f(sum_[1]);
+    }
+  }
+
+ private:
+  float reference_[2] = {kNoScore, kNoScore};
+  float sum_[2] = {0.0f, 0.0f};  // over this lane's keys only, until `normalise`
+};
+
+}  // namespace ddtree::verify
