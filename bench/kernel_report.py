@@ -9,8 +9,8 @@ Results = dict[str, Any]
 _SHAPE = ("batch", "heads", "nodes", "prefix")
 
 
-def speed_up(row: dict[str, Any], peer: str) -> float:
-    return float(row["kernels"][peer]["us"] / row["kernels"]["ddtree"]["us"])
+def speed_up(row: dict[str, Any], peer: str, ours: str = "ddtree") -> float:
+    return float(row["kernels"][peer]["us"] / row["kernels"][ours]["us"])
 
 
 def table_header(names: list[str]) -> str:
@@ -22,13 +22,14 @@ def table_row(row: dict[str, Any], names: list[str]) -> str:
     def time(name: str) -> str:
         result = row["kernels"].get(name)
         if result is None:
-            return "absent"
+            return "" if row.get("kind") else "absent"
         if "failure" in result:
             return "failed"
         return f"{result['us']:.1f}" + ("" if result["accurate"] else " WRONG")
 
     cells = [
-        *(str(row[key]) for key in _SHAPE),
+        *(str(row[key]) for key in _SHAPE[:-1]),
+        f"{row['prefix']} {row.get('kind', '')}".strip(),
         f"{row['floor_us']:.1f}",
         *map(time, names),
         f"{row['plan_us']:.1f}",
@@ -42,20 +43,29 @@ def _rows_with(results: Results, name: str) -> list[dict[str, Any]]:
     return [row for row in results["rows"] if row["kernels"].get(name, {}).get("accurate")]
 
 
+def _ratios(results: Results, ours: str, peer: str) -> str:
+    if peer in results["absent"]:
+        return f"absent ({results['absent'][peer]})"
+    if not (ratios := [speed_up(row, peer, ours) for row in _rows_with(results, peer)]):
+        return "failed or was wrong on every row"
+    return (
+        f"geometric mean {statistics.geometric_mean(ratios):.2f}x, "
+        f"from {min(ratios):.2f}x to {max(ratios):.2f}x, over {len(ratios)} rows"
+    )
+
+
 def summary(results: Results) -> str:
-    lines = [f"Speed of ddtree as a multiple of each peer's, on {results['gpu']}:", ""]
-    for peer in results["contenders"][1:]:
-        ratios = [speed_up(row, peer) for row in _rows_with(results, peer)]
-        if peer in results["absent"]:
-            lines.append(f"- {peer}: absent ({results['absent'][peer]})")
-        elif not ratios:
-            lines.append(f"- {peer}: failed or was wrong on every row")
-        else:
-            lines.append(
-                f"- {peer}: geometric mean {statistics.geometric_mean(ratios):.2f}x, "
-                f"from {min(ratios):.2f}x to {max(ratios):.2f}x, over {len(ratios)} rows"
-            )
-    return "\n".join(lines)
+    own_names = [name for name in results["contenders"] if name.startswith("ddtree")]
+    off_grid = {**results, "rows": results.get("off_grid_rows", [])}  # optional in this format
+    parts = []
+    for ours in own_names:
+        lines = [f"Speed of {ours} as a multiple of each peer's, on {results['gpu']}:", ""]
+        for peer in results["contenders"][len(own_names) :]:
+            lines.append(f"- {peer}: {_ratios(results, ours, peer)}")
+            if _rows_with(off_grid, peer):
+                lines.append(f"  - off the grid: {_ratios(off_grid, ours, peer)}")
+        parts.append("\n".join(lines))
+    return "\n\n".join(parts)
 
 
 def tree_table(rows: list[dict[str, Any]]) -> str:
@@ -72,7 +82,7 @@ def tree_table(rows: list[dict[str, Any]]) -> str:
 
 def markdown(results: Results) -> str:
     names = results["contenders"]
-    rows = [table_row(row, names) for row in results["rows"]]
+    rows = [table_row(row, names) for row in results["rows"] + results.get("off_grid_rows", [])]
     units = "Microseconds a layer. Only ddtree and triton take a tree; the others ran a chain."
     parts = [units, "", table_header(names), *rows, "", summary(results), ""] if rows else []
     if tree_rows := results.get("tree_rows"):  # optional in this format

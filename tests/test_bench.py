@@ -109,4 +109,4 @@ def test_the_kernel_benchmark_checks_every_contender(tmp_path):
     assert [row["accurate"] for row in results["tree_rows"]] == [True] * len(tree_kernels.TREE_GRID)
     (row,) = results["rows"]
     accurate = {name: result["accurate"] for name, result in row["kernels"].items()}
-    assert accurate == {"ddtree": True, "triton": True, "fa2": True}
+    assert all(accurate.values()) and {"ddtree", "triton", "fa2"} <= set(accurate)

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from sglang_ddtree import ops
-from sglang_ddtree.measure.problem import PAGE, SM_SCALE, Problem
+from sglang_ddtree.measure.problem import FP8, PAGE, PLAIN, RAGGED, SCATTERED, SM_SCALE, Problem
 from sglang_ddtree.measure.timing import microseconds_each
+from sglang_ddtree.ops import device, tuning
 
 MAX_ERROR = 1e-2
 Layer = Callable[[torch.Tensor], torch.Tensor]  # from a pool to the output
@@ -25,15 +26,24 @@ class Contender:
     name: str
     takes_tree: bool  # the others run a chain of as many nodes
     settings: Callable[[Problem], Iterator[Layer]]  # the fastest setting counts
+    kinds: tuple[str, ...] = (PLAIN,)  # of the shapes that it is given
+
+
+def error_of(layer: Layer, problem: Problem, takes_tree: bool = True) -> float:
+    exact = problem.exact_tree if takes_tree else problem.exact_chain
+    out = layer(problem.pools[0]).double().view_as(exact)
+    return float((out - exact).norm() / exact.norm())
+
+
+def calls_of(layer: Layer, problem: Problem) -> list[Callable[[], object]]:
+    return [functools.partial(layer, pool) for pool in problem.pools]
 
 
 def measure(contender: Contender, problem: Problem) -> dict[str, Any]:
-    exact = problem.exact_tree if contender.takes_tree else problem.exact_chain
     results = []
     for layer in contender.settings(problem):
-        out = layer(problem.pools[0]).double().view_as(exact)
-        error = float((out - exact).norm() / exact.norm())
-        us = microseconds_each([functools.partial(layer, pool) for pool in problem.pools])
+        error = error_of(layer, problem, contender.takes_tree)
+        us = microseconds_each(calls_of(layer, problem))
         results.append({"us": us, "error": error, "accurate": error < MAX_ERROR})
     return min(results, key=lambda result: result["us"])
 
@@ -54,15 +64,24 @@ def _require_hopper() -> None:
 
 
 def plan_ours(p: Problem) -> Any:
-    return ops.plan_verify(p.slots, p.prefix_lens, p.shape.nodes, p.shape.heads)
+    s = p.shape
+    return ops.plan_verify(p.slots, p.prefix_lens, s.nodes, s.heads, fp8_pool=s.kind == FP8)
 
 
-def _ours(p: Problem) -> Iterator[Layer]:
+def our_layer(p: Problem) -> Layer:
     plan = plan_ours(p)
     mask = p.mask if p.shape.nodes > 1 else None
-    yield lambda pool: ops.verify_attention(
+    return lambda pool: ops.verify_attention(
         p.q, pool, p.slots, p.prefix_lens, mask, SM_SCALE, plan=plan
     )
+
+
+def ours(name: str, **gpu_fields: Any) -> Contender:
+    def settings(p: Problem) -> Iterator[Layer]:
+        with device.changed(p.q.device, **gpu_fields):
+            yield our_layer(p)
+
+    return Contender(name, True, settings, (PLAIN, FP8, RAGGED, SCATTERED))
 
 
 def _triton_decode(p: Problem, splits: int) -> Layer:
@@ -119,18 +138,19 @@ def _flashinfer(backend: str, p: Problem) -> Iterator[Layer]:
 def _flashmla(p: Problem) -> Iterator[Layer]:
     _require_hopper()
     flash_mla = _import("sglang.kernels.ops.attention.flash_mla_interface", "flash_mla")
-    lens, pages = p.prefix_lens + p.shape.nodes, p.slots[:, ::PAGE] // PAGE
+    lens = p.prefix_lens + p.shape.nodes
     schedule = flash_mla.get_mla_metadata(lens, p.shape.nodes * p.shape.heads, 1)
     yield lambda pool: flash_mla.flash_mla_with_kvcache(
-        p.q, pool.view(-1, PAGE, 1, 576), pages, lens, 512, *schedule, SM_SCALE, True
+        p.q, pool.view(-1, PAGE, 1, 576), p.pages, lens, 512, *schedule, SM_SCALE, True
     )[0]
 
 
-OURS = Contender("ddtree", True, _ours)
+OURS = ours("ddtree")
+OURS_ON_MMA = ours("ddtree mma", path=tuning.MMA)  # what sm_120 runs
 TRITON = Contender("triton", True, _triton)
 PEERS = [
     TRITON,
     Contender("fa2", False, functools.partial(_flashinfer, "fa2")),
     Contender("fa3", False, functools.partial(_flashinfer, "fa3")),
-    Contender("flashmla", False, _flashmla),
+    Contender("flashmla", False, _flashmla, (PLAIN, RAGGED, SCATTERED)),
 ]

@@ -11,24 +11,31 @@ from sglang_ddtree.measure.problem import Shape
 _REPLAYS = 7
 
 
+class Replay:
+    def __init__(self, calls: Sequence[Callable[[], object]]) -> None:
+        calls[0]()
+        self._graph, self._calls = torch.cuda.CUDAGraph(), len(calls)
+        with torch.cuda.graph(self._graph):
+            for call in calls:
+                call()
+
+    def microseconds_each(self) -> float:
+        l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+        filler = torch.ones(2 * l2_bytes, device="cuda")
+        times = []
+        for _ in range(_REPLAYS):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            filler.sum()  # evicts by reading, which leaves no dirty lines to write back
+            start.record()
+            self._graph.replay()
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end) * 1e3 / self._calls)
+        return statistics.median(times)
+
+
 def microseconds_each(calls: Sequence[Callable[[], object]]) -> float:
-    calls[0]()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for call in calls:
-            call()
-    l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
-    filler = torch.ones(2 * l2_bytes, device="cuda")
-    times = []
-    for _ in range(_REPLAYS):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        filler.sum()  # evicts by reading, which leaves no dirty lines to write back
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / len(calls))
-    return statistics.median(times)
+    return Replay(calls).microseconds_each()
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class Roofline:
         return cls(2 * source.nbytes / copy / 1e3, 2 * 8192**3 / matmul / 1e6)
 
     def floor_us(self, shape: Shape) -> float:
-        keys = shape.batch * shape.keys
+        keys = sum(shape.prefixes) + shape.batch * shape.nodes
         flops = keys * shape.nodes * shape.heads * 2 * (576 + 512)
-        return max(keys * 576 * 2 / self.copy_gb_per_s / 1e3, flops / self.matmul_tflops / 1e6)
+        read = keys * shape.key_bytes
+        return max(read / self.copy_gb_per_s / 1e3, flops / self.matmul_tflops / 1e6)
