@@ -4,7 +4,8 @@ BIN := .venv/bin
 NEWEST := .venv/sglang-1.0.1
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 # These meet no SGLang, or take minutes to repeat what the servers' tests show.
-ON_ONE_RELEASE := allreduce_contest bench build cli governor_policy kernel plan tree verify_attention
+ON_ONE_RELEASE := allreduce_contest bench build cli governor_policy grammar_walk kernel plan tree \
+	tuning verify_attention
 
 .PHONY: demo test test-oldest test-newest lint kernels
 

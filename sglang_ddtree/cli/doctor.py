@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from sglang_ddtree.doctor.findings import Finding, failed
 
 FORMAT_VERSION = 1
+_TUNE = "crossovers.tune"
 # Imported one by one, so that a broken installation fails a check and not the command.
 _CHECKS = (
     "software.versions",
@@ -21,6 +22,7 @@ _CHECKS = (
     "hardware.topology",
     "software.nvcc",
     "software.patches",
+    _TUNE,
     "kernels.attention",
     "kernels.trees",
     "allreduce.contest",
@@ -30,10 +32,13 @@ _CRASH_REMEDY = "Mend any failure above. Else free the GPUs, or reinstall SGLang
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    parser.add_argument(
+        "--tune", action="store_true", help="also measure and cache the kernel's crossovers"
+    )
 
 
-def _findings() -> Iterator[Finding]:
-    for check in _CHECKS:
+def _findings(tunes: bool) -> Iterator[Finding]:
+    for check in (check for check in _CHECKS if tunes or check != _TUNE):
         module, function = check.split(".")
         try:
             yield from getattr(
@@ -53,7 +58,7 @@ def _shown(finding: Finding) -> str:
 def run(args: argparse.Namespace) -> int:
     findings, progress = [], sys.stderr if args.json else sys.stdout
     with contextlib.redirect_stdout(sys.stderr):  # what SGLang prints
-        for finding in _findings():
+        for finding in _findings(args.tune):
             findings.append(finding)
             print(_shown(finding), end="", file=progress, flush=True)
     failures = sum(finding.status == "failed" for finding in findings)
