@@ -96,13 +96,21 @@ __device__ __forceinline__ void meet() {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
 }
 
-// Four transposed 8 x 8 matrices of 16-bit values; lane i points at row i % 8 of matrix i / 8.
-__device__ __forceinline__ uint4 load_matrices_transposed(const void* row) {
+// Four 8 x 8 matrices of 16-bit values; lane i points at row i % 8 of matrix i / 8.
+template <bool kTransposed = false>
+__device__ __forceinline__ uint4 load_matrices(const void* row) {
   uint4 m;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-               : "r"(shared_address(row))
-               : "memory");
+#define DDTREE_LOAD(order)                                                                 \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)                                \
+               : "r"(shared_address(row))                                                  \
+               : "memory")
+  if constexpr (kTransposed) {
+    DDTREE_LOAD(".trans");
+  } else {
+    DDTREE_LOAD("");
+  }
+#undef DDTREE_LOAD
   return m;
 }
 

@@ -42,7 +42,7 @@ class Outputs {
     const uint4* values = stage.key(lane.index % 16) + first_dim / V::kChunkDims + lane.index / 16;
 #pragma unroll
     for (int load = 0; load < kWarpDims / V::kChunkDims / 2; ++load) {
-      const uint4 m = ptx::load_matrices_transposed(values + 2 * load);
+      const uint4 m = ptx::load_matrices</*kTransposed=*/true>(values + 2 * load);
       if constexpr (V::kFp8) {
         add_fp8_span(2 * load, weights, m.x, m.y);
         add_fp8_span(2 * load + 1, weights, m.z, m.w);

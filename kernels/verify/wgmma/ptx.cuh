@@ -126,16 +126,7 @@ __device__ __forceinline__ void prefetch_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
 
-// Four 8 x 8 matrices of 16-bit values; lane i points at row i % 8 of matrix i / 8.
-__device__ __forceinline__ uint4 load_matrices(const void* row) {
-  uint4 m;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-               : "r"(shared_address(row))
-               : "memory");
-  return m;
-}
-
+// The reverse of `load_matrices`.
 __device__ __forceinline__ void store_matrices(void* row, const uint4& m) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    shared_address(row)),
