@@ -45,12 +45,19 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+_KERNEL_PATHS = [pytest.param(path, marks=pytest.mark.gpu) for path in (MMA, WGMMA)]
+
+
+@pytest.fixture(params=["cpu", *_KERNEL_PATHS])
 def device(request):
-    return request.param
+    if request.param == "cpu":
+        yield "cpu"
+        return
+    with on_kernel_path(request.param):
+        yield "cuda"
 
 
-@pytest.fixture(params=[pytest.param(path, marks=pytest.mark.gpu) for path in (MMA, WGMMA)])
+@pytest.fixture(params=_KERNEL_PATHS)
 def kernel_path(request):
     with on_kernel_path(request.param):
         yield request.param

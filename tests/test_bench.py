@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from bench import budget_report, budgets, kernel_report, tree_kernels
 from sglang_ddtree.measure.problem import GRID
@@ -109,4 +110,5 @@ def test_the_kernel_benchmark_checks_every_contender(tmp_path):
     assert [row["accurate"] for row in results["tree_rows"]] == [True] * len(tree_kernels.TREE_GRID)
     (row,) = results["rows"]
     accurate = {name: result["accurate"] for name, result in row["kernels"].items()}
-    assert all(accurate.values()) and {"ddtree", "triton", "fa2"} <= set(accurate)
+    on_hopper = {"ddtree mma": True} if torch.cuda.get_device_capability() == (9, 0) else {}
+    assert accurate == {"ddtree": True, **on_hopper, "triton": True, "fa2": True}

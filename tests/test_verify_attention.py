@@ -9,19 +9,7 @@ import pytest
 import torch
 
 from sglang_ddtree import ops
-from sglang_ddtree.ops.tuning import MMA, WGMMA
-from tests.cases import FORKED, make_case, on_kernel_path, tree_mask
-
-
-@pytest.fixture(
-    params=["cpu", *(pytest.param(path, marks=pytest.mark.gpu) for path in (MMA, WGMMA))]
-)
-def device(request):
-    if request.param == "cpu":
-        yield "cpu"
-        return
-    with on_kernel_path(request.param):
-        yield "cuda"
+from tests.cases import FORKED, make_case, tree_mask
 
 
 def test_reference_equals_plain_attention_over_each_nodes_own_path():
