@@ -31,11 +31,15 @@ __device__ __forceinline__ int lane_index() {
   return lane;
 }
 
-// Copies 16 bytes from global to shared memory, past L1.
-__device__ __forceinline__ void copy_async(void* target, const void* source) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)),
-               "l"(source)
-               : "memory");
+// Copies 16 bytes from global to shared memory, past L1. Padding is zeroed and reads nothing:
+// many blocks reading one stand-in row would queue at one slice of L2.
+__device__ __forceinline__ void copy_async(void* target, const void* source, bool is_padding) {
+  asm volatile(
+      "{ .reg .pred ignore_source;\n"
+      "setp.ne.b32 ignore_source, %2, 0;\n"
+      "cp.async.cg.shared.global [%0], [%1], 16, ignore_source; }" ::"r"(shared_address(target)),
+      "l"(source), "r"(int{is_padding})
+      : "memory");
 }
 
 __device__ __forceinline__ void wait_for_copies() {

@@ -15,7 +15,7 @@ struct alignas(16) NanRow {
 };
 __device__ const NanRow kNanRow{};
 
-// Keys past the end repeat the last one: its weight there is zero, and unlike junk it is finite.
+// Keys past the end repeat the last slot, so the rest of the table is never read.
 // Unsigned, because extending a sign would wait for the load, which is meant to run ahead.
 __device__ __forceinline__ uint2 fetch_slot(const Params& p, const Piece& piece, int key) {
   const int64_t at = piece.request * p.slots_stride + min(key, piece.end - 1);

@@ -17,10 +17,10 @@ __device__ __forceinline__ FetchedSlots fetch_slots(const Params& p, const Piece
   return {fetch_slot(p, piece, key), fetch_slot(p, piece, key + ptx::kWarpSize)};
 }
 
-// Lane `first_lane + k` holds the address of key k.
+// Lane `first_lane + k` holds the address of key k. Those from `keys` on are padding.
 template <typename V>
 __device__ __forceinline__ void copy_tile(Stage<V>& stage, uintptr_t address, int first_lane,
-                                          int lane) {
+                                          int lane, int keys) {
   constexpr int kLanesPerKey = V::kRowChunks / 9;
 #pragma unroll
   for (int first = 0; first < kTileKeys; first += ptx::kWarpSize / kLanesPerKey) {
@@ -30,7 +30,7 @@ __device__ __forceinline__ void copy_tile(Stage<V>& stage, uintptr_t address, in
     uint4* target = stage.key(key) + lane % kLanesPerKey;
 #pragma unroll
     for (int chunk = 0; chunk < V::kRowChunks; chunk += kLanesPerKey) {
-      ptx::copy_async(target + chunk, source + chunk);
+      ptx::copy_async(target + chunk, source + chunk, key >= keys);
     }
   }
 }
@@ -49,7 +49,7 @@ __device__ __forceinline__ void run_loader(const Params& p, Pipeline<V>& ring, P
       for (int key = 0; key < min(kFetchKeys, piece.end - first); key += kTileKeys) {
         if (!ring_is_new) ring.emptied[at.stage].wait(at.parity ^ 1);
         copy_tile(ring.stages[at.stage], key < ptx::kWarpSize ? first_half : second_half,
-                  key % ptx::kWarpSize, lane);
+                  key % ptx::kWarpSize, lane, piece.end - first - key);
         ring.loaded[at.stage].arrive_after_copies();
         at.advance();
         ring_is_new &= at.stage != 0;

@@ -74,7 +74,7 @@ __device__ __forceinline__ void run_accumulator(const Params& p, Pipeline& ring,
       }
       meet_accumulators();
       if (const int ahead = key + kStages * kTileKeys; ahead < piece.end) {
-        refill.start(p, piece, ring, at.stage, warp, slot);
+        refill.start(p, piece, ring, at.stage, warp, slot, ahead);
         slot = fetch_slot(p, piece, ahead + kTileKeys + own_row(warp));
       }
     }

@@ -16,19 +16,21 @@ __device__ __forceinline__ int own_row(int warp) {
 }
 
 // Eight lanes copy each row of one half of a box, a panel at a time. The second half arrives.
+// The box's rows from `rows` on are padding.
 __device__ __forceinline__ void gather_half(Pipeline& ring, int stage, int warp, int half,
-                                            uintptr_t latent, uintptr_t rope) {
+                                            uintptr_t latent, uintptr_t rope, int rows) {
   const int column = threadIdx.x % kPanelChunks;
   const int row = half * kBoxRows / 2 + threadIdx.x % ptx::kWarpSize / kPanelChunks;
   const auto of_row = [&](uintptr_t address) {
     return reinterpret_cast<const uint4*>(__shfl_sync(ptx::kAllLanes, address, row)) + column;
   };
+  const bool is_padding = row >= rows;
   const uint4 *latents = of_row(latent), *ropes = of_row(rope);
   uint4* target = ring.tiles[stage].chunk(0, warp * kBoxRows + row, column);
 #pragma unroll
   for (int panel = 0; panel < kPanels; ++panel) {
     ptx::copy_async(target + panel * kBoxRows * kPanelChunks,
-                    panel < kPanels - 1 ? latents + panel * kPanelChunks : ropes);
+                    panel < kPanels - 1 ? latents + panel * kPanelChunks : ropes, is_padding);
   }
   if (half == 1) ring.loaded[stage].arrive_after_copies();
 }
@@ -38,12 +40,13 @@ __device__ __forceinline__ void gather_half(Pipeline& ring, int stage, int warp,
 class KeyCopy {
  public:
   __device__ __forceinline__ void start(const Params& p, const Piece& piece, Pipeline& ring,
-                                        int stage, int warp, uint2 slot) {
+                                        int stage, int warp, uint2 slot, int first_key) {
     const uint32_t first = __shfl_sync(ptx::kAllLanes, slot.x, 0);
     const bool follows = is_in_pool(p, piece, slot) && slot.x == first + threadIdx.x % kBoxRows;
     if (!__all_sync(ptx::kAllLanes, follows && slot.x <= INT32_MAX)) {
       latent_ = latent_address(p, piece, slot);
-      gather_half(ring, stage, warp, 0, latent_, latent_ + kRopeOffset);
+      rows_ = piece.end - first_key - warp * kBoxRows;
+      gather_half(ring, stage, warp, 0, latent_, latent_ + kRopeOffset, rows_);
     } else if (threadIdx.x % ptx::kWarpSize == 0) {
       ptx::arrive_and_copy_box(ring.loaded[stage], ring.tiles[stage].boxes[warp], sizeof(Box),
                                &p.pool_map, first);
@@ -55,13 +58,14 @@ class KeyCopy {
 
   __device__ __forceinline__ void finish(Pipeline& ring, int stage, int warp) {
     if (__any_sync(ptx::kAllLanes, latent_ != 0)) {
-      gather_half(ring, stage, warp, 1, latent_, latent_ + kRopeOffset);
+      gather_half(ring, stage, warp, 1, latent_, latent_ + kRopeOffset, rows_);
     }
     latent_ = 0;
   }
 
  private:
   static constexpr int kRopeOffset = kLatentDim * sizeof(uint16_t);
+  int rows_ = 0;
   uintptr_t latent_ = 0;  // of this lane's row, while half of a gather is left
 };
 
@@ -76,14 +80,14 @@ __device__ __forceinline__ uint2 start_piece(const Params& p, const Piece& piece
   const int row = min(first_row + own_row(warp), p.rows - 1);
   const auto latent = reinterpret_cast<uintptr_t>(query_address(p, p.q_latent, piece.request, row));
   const auto rope = reinterpret_cast<uintptr_t>(query_address(p, p.q_rope, piece.request, row));
-  gather_half(ring, at.stage, warp, 0, latent, rope);
-  gather_half(ring, at.stage, warp, 1, latent, rope);
+  gather_half(ring, at.stage, warp, 0, latent, rope, p.rows - first_row - warp * kBoxRows);
+  gather_half(ring, at.stage, warp, 1, latent, rope, p.rows - first_row - warp * kBoxRows);
 #pragma unroll
   for (int i = 0; i < kStages - 1; ++i) {
     at.advance();
     if (piece.begin + i * kTileKeys < piece.end) {
       KeyCopy copy;
-      copy.start(p, piece, ring, at.stage, warp, slots[i]);
+      copy.start(p, piece, ring, at.stage, warp, slots[i], piece.begin + i * kTileKeys);
       copy.finish(ring, at.stage, warp);
     }
   }
