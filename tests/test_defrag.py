@@ -177,13 +177,13 @@ def steer(served, mode):
     assert_no_slot_is_lost(served)
 
 
-def conversation(served, mode):
+def conversation(served, mode, pauses=True):
     """Each turn finds the last in the cache. Then two long prompts come at once, in chunks."""
     is_small = served.name == "ddtree-small-pool"
-    rigged = switching(served) if served.setup.governed else {}
+    rigged = switching(served) if served.setup.governed and pauses else {}
     rigged["ddtree_steps"] = not ON_GPU  # there it would wait for each step, and hide a race
     # A move cuts EAGLE's backlog short, and in bf16 a shorter pass may round its drafts otherwise.
-    rigged[defrag_plugin.SETTLES] = ON_GPU and served.setup.config == "demo-eagle3"
+    rigged[defrag_plugin.SETTLES] = ON_GPU and pauses and served.setup.config == "demo-eagle3"
     params = {**GREEDY, "max_new_tokens": 14, "custom_params": {KEY: mode, **rigged}}
     steer(served, defrag_plugin.HOLD)
     prompt, turns, drafts = prompt_of(24 if is_small else 140), [], []
@@ -224,6 +224,16 @@ def test_moving_rows_every_few_steps_changes_no_answer_cache_hit_or_draft(served
         shown = dict(re.findall(r"^sglang:ddtree_defrag_(\w+)\S* (\S+)$", metrics, re.MULTILINE))
         assert float(shown["rows_moved_total"]) == moved()
         assert float(shown["seconds_total"]) > 0 and float(shown["fragmentation"]) == 0
+
+
+@pytest.mark.gpu
+@on("eagle3-tree", "eagle3-paged-tree")
+def test_moving_rows_changes_nothing_for_an_eagle_drafter_that_never_pauses(served):
+    still = conversation(served, defrag_plugin.HOLD, pauses=False)
+    before = served.server.info()["defrag"]["rows_moved"]
+    assert conversation(served, defrag_plugin.STIR, pauses=False) == still
+    assert served.server.info()["defrag"]["rows_moved"] > before + 500
+    steer(served, defrag_plugin.AUTO)
 
 
 @on("dflash")
