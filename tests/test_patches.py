@@ -90,7 +90,7 @@ def test_nothing_is_patched_on_another_gpu():
 
 
 def test_sglang_does_not_fuse_on_sm120_unless_it_is_asked(resolve):
-    with override_platform(is_sm120=True):
+    with override_platform(is_sm90=False, is_sm100=False, is_sm120=True):  # whatever GPU is here
         assert resolve("--tp-size 2").flashinfer_allreduce_fusion_backend is None
         assert resolve(FUSION).flashinfer_allreduce_fusion_backend == "trtllm"
 
