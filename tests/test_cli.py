@@ -141,7 +141,13 @@ def test_the_demo_runs_from_the_wheel(unpacked_wheel, tmp_path):
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_demo_leaves_no_process(ending):
-    demo = psutil.Popen([*COMMAND, "demo"], stderr=subprocess.PIPE, text=True)
+    demo = psutil.Popen(
+        [*COMMAND, "demo"],
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell's background job ignores SIGINT, and the demo would inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     try:
         deadline = time.monotonic() + 300
         while len(family := demo.children(recursive=True)) < 3:  # the server and two workers
