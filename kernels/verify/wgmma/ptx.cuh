@@ -112,12 +112,14 @@ __device__ __forceinline__ void mma_64x256(verify::Span (&c)[16], uint64_t a, ui
 #undef DDTREE_FRAGMENT
 
 // One arrival, and a copy of a three-dimensional map's box at `row`, for which the phase waits.
+// The box leaves L2 first, so that streaming keys do not push out the partial results.
 __device__ __forceinline__ void arrive_and_copy_box(Barrier& barrier, void* target, int bytes,
                                                     const void* map, int row) {
   asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
       "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %2;\n"
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%1], [%3, {0, %4, 0}], [%0];" ::"r"(shared_address(&barrier)),
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%1], [%3, {0, %4, 0}], [%0], policy; }" ::"r"(shared_address(&barrier)),
       "r"(shared_address(target)), "r"(bytes), "l"(map), "r"(row)
       : "memory");
 }
