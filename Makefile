@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Bytecode halves the start of every server.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 
 NEWEST := .venv/sglang-1.0.1
@@ -31,15 +33,15 @@ kernels: .venv/installed
 	$(BIN)/sglang-ddtree build --arch sm_120
 
 # uv installs SGLang several times faster than pip, but takes the pre-release that SGLang needs
-# only when it is named. Bytecode halves the start of every server.
+# only when it is named.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode \
+	$(BIN)/uv pip install --python $(BIN)/python \
 		--editable '.[test,lint]' sglang==0.5.23 'flash-attn-4>=4.0.0b18'
 	touch $@
 
 $(NEWEST)/installed: .venv/installed
-	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --no-deps --target $(NEWEST) \
+	$(BIN)/uv pip install --python $(BIN)/python --no-deps --target $(NEWEST) \
 		sglang==1.0.1 meteorjson blake3
 	touch $@

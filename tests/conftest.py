@@ -27,12 +27,10 @@ def _setup_of(item):
 
 
 def pytest_itemcollected(item):
-    # One of xdist's workers has all the servers, and the other takes file after file.
-    item.add_marker(
-        pytest.mark.xdist_group(
-            "servers" if "start" in item.fixturenames or _setup_of(item) else item.path.stem
-        )
-    )
+    # xdist's workers take server after server and file after file. On a GPU, one has all servers.
+    server = _setup_of(item) or ("reference" if "start" in item.fixturenames else None)
+    group = ("servers" if ON_GPU else server) if server else item.path.stem
+    item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.hookimpl(trylast=True)
@@ -87,10 +85,10 @@ def resolve(monkeypatch):
 
 @pytest.fixture(scope="session")
 def start(request, tmp_path_factory):
-    """Starting takes most of the time, so the next server loads beside this one. GPU machines have
-    the cores to start all selected servers together."""
+    """Starting takes most of the time. GPU machines have the cores to start all selected servers
+    together."""
     selected = dict.fromkeys(filter(None, map(_setup_of, request.session.items)))
-    queue = [name for name in selected if SETUPS[name].needs != ("cpu" if ON_GPU else "gpu")]
+    together = [name for name in selected if ON_GPU and SETUPS[name].needs != "cpu"]
     with contextlib.ExitStack() as stack:
         started = {}
 
@@ -102,10 +100,8 @@ def start(request, tmp_path_factory):
 
         def wait_for(name):
             server, model = start_one(name)
-            later = queue[queue.index(name) + 1 :] if name in queue else queue
-            if "--tp-size" not in SETUPS[name].flags:  # two ranks need both cores
-                for other in later if ON_GPU else later[:1]:
-                    start_one(other)
+            for other in together:
+                start_one(other)
             server.wait_until_ready()
             client = chat.client_for(server.url).with_options(timeout=300)
             return SimpleNamespace(

@@ -2,8 +2,10 @@
 
 import itertools
 import shlex
+import subprocess
 from dataclasses import dataclass, field
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from bench import defrag_plugin, plugins
 from sglang_ddtree import ranks
 from sglang_ddtree.cli.server import Server
 from sglang_ddtree.speculation.governor.ladder import OFF
-from tests import kimi, models, rigging
+from tests import kimi, models, rigging, warm
 
 ON_GPU = torch.cuda.is_available()
 CONTEXT = 640
@@ -69,7 +71,9 @@ class Setup:
             flags += ["--ddtree-defrag", "auto"]
             env.update(plugins.environment(defrag_plugin.__name__, folder / "plugin"))
         flags += ["--admin-api-key", ADMIN_KEY]
-        return Server(self.config, *flags, env={**env, **self.env}), model
+        starter = subprocess if ON_GPU else warm.SUBPROCESS
+        with mock.patch("sglang_ddtree.cli.server.subprocess", starter):
+            return Server(self.config, *flags, env={**env, **self.env}), model
 
 
 SETUPS = {

@@ -2,18 +2,18 @@
 
 import json
 import os
-import subprocess
 import sys
 
 import pytest
 
 from sglang_ddtree.cli import serve
+from tests import warm
 from tests.servers import ON_GPU
 
 
 def probe(name, config, flags, tmp_path, **env):
     arguments = serve.server_arguments(serve.find_config(config), flags.split())
-    done = subprocess.run(
+    done = warm.run(
         [
             sys.executable,
             "-m",
@@ -29,8 +29,6 @@ def probe(name, config, flags, tmp_path, **env):
             "NCCL_SOCKET_IFNAME": "lo",
             **env,
         },
-        capture_output=True,
-        text=True,
     )
     assert done.returncode == 0, done.stderr[-4000:]
     return json.loads(done.stdout.splitlines()[-1])

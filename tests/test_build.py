@@ -80,7 +80,9 @@ def test_an_unwritable_cache_names_the_remedy(monkeypatch, tmp_path, capsys):
 @needs_nvcc
 def test_ranks_that_compile_at_once_share_one_library(monkeypatch, tmp_path):
     monkeypatch.setenv("SGLANG_DDTREE_CACHE_DIR", str(tmp_path))
-    command = [sys.executable, "-m", "sglang_ddtree.cli", "build"]
-    ranks = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for _ in range(3)]
+    (source := tmp_path / "small" / "bindings.cu").parent.mkdir()
+    source.write_text("__global__ void nothing() {}")
+    code = "import pathlib, sglang_ddtree.ops.compiler as c; c.build(120, pathlib.Path.cwd())"
+    ranks = [subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) for _ in range(3)]
     assert [rank.wait() for rank in ranks] == [0, 0, 0]
     assert len(list(tmp_path.rglob("*.so"))) == 1

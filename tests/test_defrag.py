@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 import sys
 
 import numpy as np
@@ -16,6 +15,7 @@ from sglang_ddtree.defrag.moves import Moves
 from sglang_ddtree.errors import UnsupportedError
 from sglang_ddtree.ops import slot_lists
 from sglang_ddtree.ops.kv_move import MOST_MOVES, KvLayers
+from tests import warm
 from tests.cases import FP8
 from tests.servers import ON_GPU, SETUPS, assert_greedy, generate, on, switching
 from tests.test_ddtree_cache import GREEDY, assert_no_slot_is_lost, prompt_of
@@ -128,9 +128,9 @@ def test_slots_that_were_freed_apart_are_handed_out_together():
 
 @pytest.fixture(scope="module")
 def probed():
-    done = subprocess.run([sys.executable, "-m", "tests.pool_probe", "2"], capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()[-3000:]
-    errors = set(re.findall(r"and lost nothing: (\w+)", done.stderr.decode()))
+    done = warm.run([sys.executable, "-m", "tests.pool_probe", "2"])
+    assert done.returncode == 0, done.stderr[-3000:]
+    errors = set(re.findall(r"and lost nothing: (\w+)", done.stderr))
     assert errors == {"ZeroDivisionError"}  # the injected one
     return json.loads(done.stdout.splitlines()[-1])
 
