@@ -4,7 +4,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 
 NEWEST := .venv/sglang-1.0.1
-PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 # These meet no SGLang, or take minutes to repeat what the servers' tests show.
 ON_ONE_RELEASE := allreduce_contest bench build cli governor_policy grammar_walk kernel plan tree \
 	tuning verify_attention

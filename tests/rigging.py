@@ -118,6 +118,12 @@ def _use_triton_as_on_a_gpu():
         on_gpu = SimpleNamespace(**{**vars(runner), "device": "cuda"})
         return original(runner if runner.is_draft_worker else on_gpu)  # a drafter takes minutes
 
+    def use_large_tiles(original, *args, **kwargs):
+        *widths, _, _, warps = original(*args, **kwargs)
+        return *widths, 512, 256, warps  # the interpreter's time goes with their count
+
+    kernel = "sglang.kernels.ops.attention.extend_attention"
+    hooks.wrap(f"{kernel}._get_block_sizes_for_extend_attention", use_large_tiles)
     hooks.wrap("sglang_ddtree.attention.factory._backend_class", choose_backend)
     verify_mask.default_tree_mask_mode = lambda: verify_mask.TreeMaskMode.FULL_MASK
 

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+from flashinfer.jit.core import refresh_current_compilation_context
 
 from sglang_ddtree import paths
 from sglang_ddtree.compat.cpu import environment
@@ -143,6 +144,7 @@ def reduce_as_on_a_gpu(group, tokens, width=WIDTH):
 def main(rendezvous, rank):
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{rendezvous}"
     environment.prepare()
+    refresh_current_compilation_context()  # it was imported before the card was named
     register_fusion_for_the_cpu()
     import sglang.srt.managers.scheduler  # noqa: F401
     from sglang.srt import plugins, runtime_context, server_args
