@@ -4,25 +4,29 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 
 NEWEST := .venv/sglang-1.0.1
-PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+PYTEST := $(BIN)/python -m pytest
 # These meet no SGLang, or take minutes to repeat what the servers' tests show.
 ON_ONE_RELEASE := allreduce_contest bench build cli governor_policy grammar_walk kernel plan tree \
 	tuning verify_attention
+ON_EACH_RELEASE := $(ON_ONE_RELEASE:%=--ignore tests/test_%.py)
 
-.PHONY: demo test test-oldest test-newest lint kernels
+.PHONY: demo test test-once test-oldest test-newest lint kernels
 
 demo: .venv/installed
 	$(BIN)/sglang-ddtree demo
 
-test: test-oldest test-newest
+test: test-oldest test-newest test-once
+
+test-once: .venv/installed
+	$(PYTEST) $(ON_ONE_RELEASE:%=tests/test_%.py)
 
 test-oldest: .venv/installed
-	$(PYTEST)
+	$(PYTEST) $(ON_EACH_RELEASE)
 
 # SGLang 1.0.1's Python, over the compiled packages of 0.5.23.
 test-newest: $(NEWEST)/installed
 	PYTHONPATH=$(CURDIR)/$(NEWEST) SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK=1 \
-		$(PYTEST) $(ON_ONE_RELEASE:%=--ignore tests/test_%.py) -k "not small_batch_kernels"
+		$(PYTEST) $(ON_EACH_RELEASE) -k "not (small_batch_kernels or short_soak or simulated)"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

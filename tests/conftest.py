@@ -26,13 +26,6 @@ def _setup_of(item):
     return getattr(item, "callspec", SimpleNamespace(params={})).params.get("served")
 
 
-def pytest_itemcollected(item):
-    # xdist's workers take server after server and file after file. On a GPU, one has all servers.
-    server = _setup_of(item) or ("reference" if "start" in item.fixturenames else None)
-    group = ("servers" if ON_GPU else server) if server else item.path.stem
-    item.add_marker(pytest.mark.xdist_group(group))
-
-
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     # Each server starts once, for its tests in all files.
