@@ -139,9 +139,8 @@ def test_the_demo_runs_from_the_wheel(unpacked_wheel, tmp_path):
     assert "The outputs agree." in done.stdout
 
 
-@pytest.mark.parametrize(("ending", "processes"), [(signal.SIGINT, 3), (signal.SIGTERM, 1)])
-def test_an_interrupted_demo_leaves_no_process(ending, processes):
-    """While the server is alone, and once it has two workers."""
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_demo_leaves_no_process(ending):
     demo = psutil.Popen(
         [*COMMAND, "demo"],
         stderr=subprocess.PIPE,
@@ -151,7 +150,7 @@ def test_an_interrupted_demo_leaves_no_process(ending, processes):
     )
     try:
         deadline = time.monotonic() + 300
-        while len(family := demo.children(recursive=True)) < processes:
+        while len(family := demo.children(recursive=True)) < 3:  # the server and two workers
             assert demo.poll() is None and time.monotonic() < deadline
             time.sleep(0.2)
         demo.send_signal(ending)
