@@ -33,6 +33,7 @@ _LIBRARIES = """torch torch._inductor.compile_fx triton transformers.modeling_la
 _READ_ON_IMPORT = {"TRITON_INTERPRET": "1", "TORCH_COMPILE_DISABLE": "1"}
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
+_starting = threading.Lock()  # two ranks start at once, and must share one template
 
 
 class _Template:
@@ -40,7 +41,6 @@ class _Template:
 
     def __init__(self, start_with):
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-        self._lock = threading.Lock()
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             start_with(theirs)
@@ -48,9 +48,8 @@ class _Template:
     def fork(self, command, env, files, new_session=False):
         """`files` maps the new process's descriptors to ours. Returns its id."""
         request = pickle.dumps((list(map(os.fsdecode, command)), dict(env), [*files], new_session))
-        with self._lock:
-            socket.send_fds(self._channel, [request], [*files.values()])
-            return int(self._channel.recv(16))
+        socket.send_fds(self._channel, [request], [*files.values()])
+        return int(self._channel.recv(16))
 
 
 def _serve(channel):
@@ -113,9 +112,7 @@ def _execute(python, command, env):
 
 
 @functools.cache
-def template():
-    """The first call returns before the libraries are imported."""
-
+def _template():
     def start_with(channel):
         command = [sys.executable, "-m", __name__, str(channel.fileno())]
         env = {**os.environ, **_READ_ON_IMPORT}
@@ -130,7 +127,8 @@ class Process:
     def __init__(self, command, env, stdout, stderr, start_new_session=False, **_):
         errors = stdout if stderr is subprocess.STDOUT else stderr
         files = {1: stdout.fileno(), 2: errors.fileno()}
-        self.pid = template().fork(command, env, files, start_new_session)
+        with _starting:
+            self.pid = _template().fork(command, env, files, start_new_session)
         self.wait = psutil.Process(self.pid).wait
 
     def poll(self):
