@@ -1,6 +1,8 @@
 """The serving benchmark's results as tables and a plot."""
 
+import itertools
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -80,15 +82,19 @@ def _by_load(results: Results) -> dict[str, list[Row]]:
     return grouped
 
 
+def _in_turn(rows: list[Row]) -> list[Row]:
+    """Every series' first row, then every second: a number of users may come twice."""
+    turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    return sorted(rows, key=lambda row: next(turns[_series(row)]))
+
+
 def markdown(results: Results) -> str:
     lines = [f"{name}: {server['model']}" for name, server in results["servers"].items()]
     for load, rows in _by_load(results).items():
         best: dict[int, float] = defaultdict(float)
         for row in rows:
             best[row["users"]] = max(best[row["users"]], row["tokens_per_second"] or 0)
-        table = [
-            _columns(row, best[row["users"]]) for row in sorted(rows, key=lambda r: r["users"])
-        ]
+        table = [_columns(row, best[row["users"]]) for row in _in_turn(rows)]
         lines += ["", load, "", f"| {' | '.join(table[0])} |", f"|{'--:|' * len(table[0])}"]
         lines += [f"| {' | '.join(cells.values())} |" for cells in table]
     if any(row["steps_from"] == "chunks" for row in results["rows"]):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import threading
 
 import numpy as np
@@ -123,6 +124,12 @@ def test_another_vendors_failures_are_counted_and_shown(other_vendor, tmp_path, 
     assert (row["tokens_per_step"], row["steps_from"], row["width"]) == (2, "chunks", None)
     shown = capsys.readouterr().out
     assert "refuses ignore_eos" in shown and "theirs, 3 users: the stream broke off" in shown
+
+
+def test_the_table_takes_loads_in_the_order_that_they_ran(other_vendor, tmp_path, capsys):
+    run(tmp_path, f"a={other_vendor} b={other_vendor} --users 1 3 1")
+    shown = re.findall(r"^\| (\d) \| (\w) \|", capsys.readouterr().out, re.MULTILINE)
+    assert shown == [(count, server) for count in "131" for server in "ab"]
 
 
 @on("dflash")
