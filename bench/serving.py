@@ -9,7 +9,8 @@ import secrets
 import shlex
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from sglang_ddtree.speculation.governor.ladder import AUTO, OFF
 
 FORMAT_VERSION = 1
 _LEAD_IN_SECONDS = 0.25
+_KEEP_ALIVE_SECONDS = 2  # SGLang closes an idle connection at 5, even as a request sets out on it
 _NAMED_WIDTHS = {"auto": AUTO, "off": OFF}
 _SERVERS_HELP = (
     "each a URL, or what to start: a config's name or path, or stand-in:LAYERS, with any SGLang "
@@ -61,7 +63,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--warm-up", type=seconds, default=2.0, help="seconds at each load, not measured")
     add("--seconds", type=_at_least(0.1, float), default=10.0, help="of each measurement")
     add("--rounds", type=_at_least(1), default=1, help="the median one is reported")
-    add("--together", action="store_true", help="start all servers at once, if they fit")
+    add("--together", action="store_true", help="start all servers at once, and take turns")
     add("--model", help="by default the first that a server lists")
     add("--api-key", help="sent to every server")
     add("--admin-key", help="for --widths on a URL, if that server has one")
@@ -107,53 +109,77 @@ async def _widths_for(endpoint: Endpoint, asked: list[Any] | None) -> list[int |
     offered = [AUTO, *governor["widths"]]
     if unknown := [width for width in asked if width not in ("all", *offered)]:
         raise CommandError(f"{endpoint.url} has the widths {offered[1:]}, and not {unknown[0]}")
-    return list(offered if "all" in asked else asked)
+    return list(offered if "all" in asked else dict.fromkeys(asked))
 
 
-async def _sweep(
-    endpoint: Endpoint, widths: list[int | None], args: argparse.Namespace
-) -> AsyncIterator[dict[str, Any]]:
+@dataclass(frozen=True)
+class _Entrant:
+    name: str
+    endpoint: Endpoint
+    widths: list[int | None]
+    workloads: dict[int, users.Workload]
+
+
+async def _enter(
+    name: str, endpoint: Endpoint, args: argparse.Namespace, stack: contextlib.AsyncExitStack
+) -> _Entrant:
+    """`stack` puts a forced width back."""
+    await endpoint.connect(args.model, args.prompts[0])
+    if not endpoint.takes_extensions:
+        print(f"{name} refuses ignore_eos, so its answers may be shorter than the others'")
+    widths = await _widths_for(endpoint, args.widths)
+    if widths != [None] and (before := await endpoint.governor()) is not None:
+        stack.push_async_callback(endpoint.force_width, before["forced_width"])
     workloads = await users.workloads(endpoint, args.prompts, args.contexts)
-    for temperature, context, count in itertools.product(
-        args.temperatures, args.contexts, args.users
-    ):
-        load = {"temperature": temperature, "context": context, "users": count}
-        fields = {"temperature": temperature, "max_tokens": args.max_tokens}
-        common = endpoint, workloads[context], count
-        rounds: dict[int | None, list[dict[str, Any]]] = {width: [] for width in widths}
-        if len(widths) > 1 and args.warm_up:  # a pass of its own, so that all meet the same prompts
-            await endpoint.force_width(AUTO)
-            await users.run(*common, 0, args.warm_up, **fields)
-        lead_in = _LEAD_IN_SECONDS if len(widths) > 1 else args.warm_up
-        for _, width in itertools.product(range(args.rounds), rounds):
-            if width is not None:
-                await endpoint.force_width(width)
-            rounds[width].append(await users.run(*common, lead_in, args.seconds, **fields))
-        for width, results in rounds.items():
-            yield {**load, "width": width, **serving_report.median_round(results)}
+    return _Entrant(name, endpoint, widths, workloads)
+
+
+async def _take_turns(
+    entrants: list[_Entrant], load: dict[str, Any], args: argparse.Namespace
+) -> list[dict[str, Any]]:
+    """Each round has every server at every width, so that the machine's drift touches all alike."""
+
+    async def run(entrant: _Entrant, width: int | None, lead_in: float, seconds: float) -> Any:
+        if width is not None:
+            await entrant.endpoint.force_width(width)
+        who = entrant.endpoint, entrant.workloads[load["context"]], load["users"]
+        fields = {"temperature": load["temperature"], "max_tokens": args.max_tokens}
+        return await users.run(*who, lead_in, seconds, **fields)
+
+    series = [(entrant, width) for entrant in entrants for width in entrant.widths]
+    lead_in = _LEAD_IN_SECONDS if len(series) > 1 else args.warm_up
+    if len(series) > 1 and args.warm_up:  # a pass of its own, so that all meet the same prompts
+        for entrant in entrants:
+            width = AUTO if len(entrant.widths) > 1 else entrant.widths[0]
+            await run(entrant, width, 0, args.warm_up)
+    rounds = [
+        [await run(*one, lead_in, args.seconds) for one in series] for _ in range(args.rounds)
+    ]
+    return [
+        {"server": entrant.name, **load, "width": width, **serving_report.median_round(own)}
+        for (entrant, width), *own in zip(series, *rounds, strict=True)
+    ]
 
 
 async def _measure(
-    name: str, url: str, admin_key: str | None, args: argparse.Namespace, results: dict[str, Any]
+    servers: dict[str, tuple[str, str | None]], args: argparse.Namespace, results: dict[str, Any]
 ) -> None:
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        endpoint = Endpoint(session, url, args.api_key, admin_key)
-        await endpoint.connect(args.model, args.prompts[0])
-        if not endpoint.takes_extensions:
-            print(f"{name} refuses ignore_eos, so its answers may be shorter than the others'")
-        results["servers"][name]["model"] = endpoint.model
-        widths = await _widths_for(endpoint, args.widths)
-        before = None if widths == [None] else await endpoint.governor()
-        total = len(widths) * len(args.temperatures) * len(args.contexts) * len(args.users)
-        done = 0
-        try:
-            async for row in _sweep(endpoint, widths, args):
-                results["rows"].append(row := {"server": name, **row})
-                (args.out / "serving.json").write_text(json.dumps(results, indent=1) + "\n")
-                print(f"[{(done := done + 1)}/{total}] {serving_report.progress(row)}", flush=True)
-        finally:
-            if before is not None:
-                await endpoint.force_width(before["forced_width"])
+    """`servers` has each one's URL and admin key."""
+    async with contextlib.AsyncExitStack() as stack:
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
+        session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
+        entrants = []
+        for name, (url, admin_key) in servers.items():
+            endpoint = Endpoint(session, url, args.api_key, admin_key)
+            entrants.append(await _enter(name, endpoint, args, stack))
+            results["servers"][name]["model"] = endpoint.model
+        loads = list(itertools.product(args.temperatures, args.contexts, args.users))
+        for done, (temperature, context, count) in enumerate(loads, 1):
+            load = {"temperature": temperature, "context": context, "users": count}
+            for row in await _take_turns(entrants, load, args):
+                results["rows"].append(row)
+                print(f"[{done}/{len(loads)}] {serving_report.progress(row)}", flush=True)
+            (args.out / "serving.json").write_text(json.dumps(results, indent=1) + "\n")
 
 
 def _run(args: argparse.Namespace) -> dict[str, Any]:
@@ -174,9 +200,11 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
             started = {name: _start(servers[name], own_key, stack) for name in group}
             for server in filter(None, started.values()):  # one that is starting slows the others
                 server.wait_until_ready()
-            for name, own in started.items():
-                url, key = (own.url, own_key) if own else (servers[name], args.admin_key)
-                asyncio.run(_measure(name, url, key, args, results))
+            reached = {
+                name: (own.url, own_key) if own else (servers[name], args.admin_key)
+                for name, own in started.items()
+            }
+            asyncio.run(_measure(reached, args, results))
     return results
 
 

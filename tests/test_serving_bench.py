@@ -132,6 +132,23 @@ def test_the_table_takes_loads_in_the_order_that_they_ran(other_vendor, tmp_path
     assert shown == [(count, server) for count in "131" for server in "ab"]
 
 
+@pytest.mark.parametrize(("flag", "turns"), [("", "aabb"), ("--together", "abab")])
+def test_servers_that_run_together_take_turns(other_vendor, tmp_path, monkeypatch, flag, turns):
+    measure, measured = users.run, []
+
+    def note_turn(endpoint, *load, **fields):
+        measured.append(endpoint)
+        return measure(endpoint, *load, **fields)
+
+    monkeypatch.setattr(users, "run", note_turn)
+    _, rows = run(tmp_path, f"a={other_vendor} b={other_vendor} --users 1 --rounds 2 {flag}")
+    assert "".join("a" if endpoint is measured[0] else "b" for endpoint in measured) == turns
+    assert [(row["server"], len(row["tokens_per_second_by_round"])) for row in rows] == [
+        ("a", 2),
+        ("b", 2),
+    ]
+
+
 @on("dflash")
 def test_it_sweeps_a_governors_widths_and_puts_it_back(served, tmp_path, capsys):
     flags = f"{served.server.url} --users 2 --contexts 200 --widths 8 off --max-tokens 300"
