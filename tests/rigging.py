@@ -21,6 +21,8 @@ INTERPRETED_TRITON = {"RIGGING_TRITON": str(not torch.cuda.is_available())}
 SLOW_RANK = {"RIGGING_SLOW_RANK": "True"}
 OLD_KIMI = {"RIGGING_OLD_KIMI": "True"}  # as before SGLang let a drafter into Kimi's wrapper
 
+_coasted = 0
+
 
 def dictate(trees):
     """`custom_params` for trees, given as tokens and parents below the root, by how many tokens
@@ -60,6 +62,8 @@ def register():
         original(backend)
         hooks.wrap(f"{governor}.governor.Governor._choose", _dictate_widths)
         hooks.wrap(f"{governor}.policy.Policy.observe", _skew_timings)
+        hooks.wrap(f"{governor}.coast.Coast.step", _count_coasting)
+        hooks.show_in_server_info("coasted", lambda: _coasted)
 
     if "RIGGING_OLD_KIMI" in os.environ and "sglang.srt.managers.scheduler" in sys.modules:
         hooks.wrap("sglang_ddtree.patches.selection.apply_wanted", _remove_kimis_methods)
@@ -157,6 +161,12 @@ def _dictate_widths(original, governor, batch, load):
         request.rigged_steps = getattr(request, "rigged_steps", -1) + 1
         return widths[request.rigged_steps % len(widths)], reason
     return width, reason
+
+
+def _count_coasting(original, *args):
+    global _coasted
+    _coasted += 1
+    return original(*args)
 
 
 def _skew_timings(original, policy, now, sample):

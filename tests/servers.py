@@ -165,7 +165,8 @@ SETUPS = {
     ),
     "ddtree-small-pool": Setup(
         "demo-ddtree",
-        "--max-total-tokens 128 --speculative-draft-window-size 32",
+        "--max-total-tokens 128 --speculative-draft-window-size 32 --cuda-graph-bs-decode 2",
+        env=rigging.SIMULATED_GRAPHS,
         general=False,
         governed=True,
         defrags=True,

@@ -9,8 +9,18 @@ import pytest
 from sglang_ddtree.cli import chat
 from sglang_ddtree.speculation.governor.ladder import AUTO, OFF
 from tests import models
-from tests.servers import ON_GPU, SETUPS, assert_greedy, force, generate, governor_of, on, switching
-from tests.test_ddtree_cache import GREEDY, assert_no_slot_is_lost
+from tests.servers import (
+    CONTEXT,
+    ON_GPU,
+    SETUPS,
+    assert_greedy,
+    force,
+    generate,
+    governor_of,
+    on,
+    switching,
+)
+from tests.test_ddtree_cache import GREEDY, assert_no_slot_is_lost, assert_right, prompt_of
 
 PROMPTS = chat.held_out_prompts()
 _GOVERNED = [name for name, setup in SETUPS.items() if setup.governed]
@@ -46,6 +56,22 @@ def test_switching_every_few_steps_gives_the_text_of_no_speculation(served, refe
         assert_greedy(served, prompt, answer.tokens)
         if not ON_GPU:
             assert answer.tokens == chat.ask(reference.client, prompt, tokens).tokens
+    assert_no_slot_is_lost(served)
+
+
+@on("ddtree", "ddtree-small-pool", "ddtree-eager", "ddtree-not-mla")
+def test_a_long_pause_coasts_where_it_can_and_changes_no_answer(served):
+    """Past several reserves of slots, up to the end of the context or of the pool."""
+    is_small = served.name == "ddtree-small-pool"
+    asks = [(8, 79), (20, 12)] if is_small else [(CONTEXT - 72, 70), (13, 37), (30, 5)]
+    params = {**GREEDY, "custom_params": {"widths": [OFF]}}
+    requests = [(prompt_of(size, size), {**params, "max_new_tokens": new}) for size, new in asks]
+    before = served.server.info()["coasted"]
+    for (prompt, asked), reply in zip(requests, generate(served, requests), strict=True):
+        assert len(reply.tokens) == asked["max_new_tokens"]
+        assert_right(served, prompt, reply)
+    coasted = served.server.info()["coasted"] - before
+    assert coasted > 50 if served.name == "ddtree" or is_small else coasted == 0
     assert_no_slot_is_lost(served)
 
 

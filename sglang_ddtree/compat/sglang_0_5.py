@@ -80,12 +80,8 @@ def slot_ids(runner: Any) -> Any:
     return runner.kv_index_translator
 
 
-def verify(target_worker: Any, batch: Any, plan: Any, **inputs: Any) -> Any:
-    verify_input = DFlashVerifyInput(**inputs, kv_loc_plan=plan)
-    forward_batch, _ = verify_input.prepare_for_verify(batch, target_worker)
-    return target_worker.forward_batch_generation(
-        batch=None, forward_batch=forward_batch, is_verify=True, skip_attn_backend_init=True
-    )
+def verify_input(plan: Any, **inputs: Any) -> DFlashVerifyInput:
+    return DFlashVerifyInput(**inputs, kv_loc_plan=plan)
 
 
 def is_all_greedy(sampling_info: Any) -> bool:

@@ -82,13 +82,8 @@ def slot_ids(runner: Any) -> Any:
     return runner.runner_ids
 
 
-def verify(target_worker: Any, batch: Any, plan: Any, **inputs: Any) -> Any:
-    verify_input = DFlashVerifyInput(**inputs, iteration_ids=plan)
-    forward_batch, _ = verify_input.prepare_for_verify(batch, target_worker)
-    forward_batch.mark_forward_metadata_ready()
-    return target_worker.forward_batch_generation(
-        batch=None, forward_batch=forward_batch, is_verify=True
-    )
+def verify_input(plan: Any, **inputs: Any) -> DFlashVerifyInput:
+    return DFlashVerifyInput(**inputs, iteration_ids=plan)
 
 
 def is_all_greedy(sampling_info: Any) -> bool:

@@ -85,7 +85,8 @@ class DDTreeWorker(TreeDrafter):
         # Ahead of the verify pass in the stream, so that the grammars work while it runs.
         host_tree = HostTree(tree.parents, tree.tokens) if batch.has_grammar else None
         positions = window.prefix_lens.unsqueeze(1) + tree.depths
-        verified = verify.run(self, batch, window, tree.tokens, positions, tree.mask)
+        prepared = verify.prepare(self, batch, window, tree.tokens, positions, tree.mask)
+        verified = verify.run(self, prepared)
 
         flat_logits = verified.logits_output.next_token_logits
         logits = flat_logits.unflatten(0, tree.tokens.shape)

@@ -12,12 +12,13 @@ from sglang_ddtree.compat.installed import seams
 from sglang_ddtree.speculation import sampling, verify
 from sglang_ddtree.speculation.governor import arguments
 from sglang_ddtree.speculation.governor.backlog import Backlog
+from sglang_ddtree.speculation.governor.coast import Coast, Roots, can_coast
 from sglang_ddtree.speculation.governor.stopwatch import Evidence
 from sglang_ddtree.speculation.host_tree import HostTree, report_steps
 from sglang_ddtree.speculation.window import Window
 
 _Callback = Callable[..., None] | None
-_Pick = Callable[[Any], torch.Tensor]  # [B, 1] tokens; adds logprobs to the target's output
+_Pick = Callable[[Any, Roots], torch.Tensor]  # [B, 1] tokens; adds logprobs to the output
 # Projecting features reads 0.6 GB of weights at Kimi's shape, however few tokens it is for.
 _STEPS_AT_ONCE = 32
 
@@ -34,17 +35,27 @@ class DFlashSteps:
         self._backlog = Backlog(_STEPS_AT_ONCE)
         most = worker.model_runner.req_to_token_pool.size
         self._ones = torch.ones(most, dtype=torch.int32, device=worker.device)
+        self._can_coast = False  # SGLang's sampling reads what the allocation of slots leaves
+        self._coast: Coast | None = None
 
     def speculate(self, batch: Any, width: int, **options: Any) -> tuple[Any, Evidence]:
         result = self._chain_step(batch, **options)
         return result, (result.accept_lens,)
 
+    def needs_slots(self, batch: Any) -> bool:
+        """For a step without speculation."""
+        return self._coast is None or not self._coast.takes(batch)
+
     def catch_up(self) -> None:
+        self._coast = None
+        self._write_backlog()
+
+    def _write_backlog(self) -> None:
         if self._backlog:
             seams.await_draft_cache(self._worker)
             features, slots, positions = (part.flatten(0, 1) for part in self._backlog.take())
             self._worker._append_target_hidden_to_draft_kv_by_loc(
-                target_hidden=features, cache_loc=slots.view(-1), positions=positions.view(-1)
+                target_hidden=features, cache_loc=slots, positions=positions
             )
 
     def verify_root(
@@ -56,39 +67,46 @@ class DFlashSteps:
         pp_proxy_tensors: None = None,
     ) -> GenerationBatchResult:
         if self._backlog.has_other_requests(batch) or self._backlog.is_full:
-            self.catch_up()
-        window, roots = Window.of_roots(batch), batch.spec_info.bonus_tokens.view(-1, 1)
-        lengths = self._ones[: len(roots)]
-        pick = self._prepare_pick(batch, window, roots, grammar_barrier)
-        verified = verify.run(self._worker, batch, window, roots, window.block_positions)
-        new_lens = window.prefix_lens + 1
+            self._write_backlog()
+        last_tokens = batch.spec_info.bonus_tokens
+        pick = self._prepare_pick(batch, last_tokens.view(-1, 1), grammar_barrier)
+        roots, output, ran_graph = self._run_target(batch, last_tokens)
         if on_publish is not None:
-            on_publish(new_lens)
+            on_publish(roots.new_lens)
 
-        output = verified.logits_output
-        tokens = pick(output).view(-1)
-        features = output.hidden_states[: len(roots)].clone()
+        tokens, size = pick(output, roots).view(-1), len(batch.reqs)
+        self._backlog.add(batch, output.hidden_states[:size].clone(), roots.slots, roots.positions)
         output.next_token_logits = output.hidden_states = None
-        self._backlog.add(batch, features, window.block_slots, window.block_positions)
         return GenerationBatchResult(
             logits_output=output,
             next_token_ids=tokens,
-            accept_lens=lengths,
-            new_seq_lens=new_lens,
-            next_draft_input=make_draft_input_v2(bonus_tokens=tokens, new_seq_lens=new_lens),
-            can_run_cuda_graph=verified.can_run_cuda_graph,
+            accept_lens=self._ones[:size],
+            new_seq_lens=roots.new_lens,
+            next_draft_input=make_draft_input_v2(bonus_tokens=tokens, new_seq_lens=roots.new_lens),
+            can_run_cuda_graph=ran_graph,
             speculative_num_draft_tokens=1,
         )
 
-    def _prepare_pick(
-        self, batch: Any, window: Window, roots: torch.Tensor, barrier: _Callback
-    ) -> _Pick:
-        """Ahead of the verify pass in the stream, so that the grammars work while it runs."""
-        root = seams.ChainRoot(self._worker, batch, roots, barrier)
+    def _run_target(self, batch: Any, tokens: torch.Tensor) -> tuple[Roots, Any, bool]:
+        """Also returns its output, and whether a graph ran."""
+        if self._coast is not None and self._coast.takes(batch):
+            return *self._coast.step(batch, tokens), True
+        worker, window = self._worker, Window.of_roots(batch)
+        positions = window.block_positions
+        roots = Roots(positions.view(-1), window.block_slots.view(-1), window.prefix_lens + 1)
+        prepared = verify.prepare(worker, batch, window, tokens[:, None], positions)
+        verified = verify.run(worker, prepared)
+        coasts = self._can_coast and verified.can_run_cuda_graph and not batch.has_grammar
+        self._coast = Coast(worker, batch, prepared) if coasts else None
+        return roots, verified.logits_output, verified.can_run_cuda_graph
 
-        def pick(output: Any) -> torch.Tensor:
+    def _prepare_pick(self, batch: Any, tokens: torch.Tensor, barrier: _Callback) -> _Pick:
+        """Ahead of the verify pass in the stream, so that the grammars work while it runs."""
+        root = seams.ChainRoot(self._worker, batch, tokens, barrier)
+
+        def pick(output: Any, roots: Roots) -> torch.Tensor:
             picks = sampling.pick_on_all_ranks(self._worker, batch, root.adjust(output)[:, None])
-            root.commit(output, picks, self._ones[: len(roots)])
+            root.commit(output, picks, self._ones[: len(tokens)])
             return picks
 
         return pick
@@ -102,26 +120,26 @@ class TreeSteps(DFlashSteps):
         zeros = self._ones.new_zeros(len(self._ones), 1, dtype=torch.int64)
         # All of a lone root's tree but its token. Only the batch's rows are read.
         self._shape = zeros - 1, zeros, zeros.float(), zeros[:, None] == 0
+        self._can_coast = can_coast(worker.model_runner)
 
     def speculate(self, batch: Any, width: int, **options: Any) -> tuple[Any, Evidence]:
         callbacks = options.get("on_publish"), options.get("grammar_barrier")
         result, drafted, accepted = self._worker.step(batch, width, *callbacks)
         return result, (accepted.path, drafted.log_probs)
 
-    def _prepare_pick(
-        self, batch: Any, window: Window, roots: torch.Tensor, barrier: _Callback
-    ) -> _Pick:
-        worker, tree = self._worker, ops.Tree(roots, *self._shape, max_depth=0)
-        host_tree = HostTree(tree.parents[: len(roots)], roots) if batch.has_grammar else None
+    def _prepare_pick(self, batch: Any, tokens: torch.Tensor, barrier: _Callback) -> _Pick:
+        worker, tree = self._worker, ops.Tree(tokens, *self._shape, max_depth=0)
+        host_tree = HostTree(tree.parents[: len(tokens)], tokens) if batch.has_grammar else None
 
-        def pick(output: Any) -> torch.Tensor:
+        def pick(output: Any, roots: Roots) -> torch.Tensor:
             logits = output.next_token_logits
-            worker.penalties.apply(batch.reqs, logits[:, None], tree, window.block_positions)
+            by_node = logits[:, None]
+            worker.penalties.apply(batch.reqs, by_node, tree, roots.positions[:, None])
             verify.apply_grammars(worker, batch, host_tree, barrier, logits)
-            picks = worker.pick(batch, logits[:, None])
+            picks = worker.pick(batch, by_node)
             accepted = ops.Accepted(tree.depths, self._ones, picks.view(-1), picks)
             worker.penalties.commit(batch.reqs, tree, accepted)
-            report_steps(batch.reqs, window.prefix_lens, tree, accepted)
+            report_steps(batch.reqs, roots.positions, tree, accepted)
             if batch.return_logprob:
                 seams.write_logprobs(batch, output, logits, picks)
             return picks

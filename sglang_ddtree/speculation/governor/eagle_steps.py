@@ -35,6 +35,9 @@ class EagleSteps:
         result = self._drafting_step(batch, **options)
         return result, (result.accept_lens,)
 
+    def needs_slots(self, batch: Any) -> bool:
+        return True
+
     def catch_up(self) -> None:
         if self._backlog:
             self._extend_drafter()

@@ -33,6 +33,17 @@ class Governor:
         with_metrics = get_observability().enable_metrics and self._ranks.rank_in_group == 0
         self.report = Report(policy, with_metrics)
         self._started = time.monotonic()
+        self._width, self._load = OFF, Load(0, 0)  # of the step that was last prepared
+
+    def prepare(self, give_slots: Callable[[Any], None], batch: Any) -> None:
+        """Chooses the width before SGLang allocates, since a step may need no new slots."""
+        context = sum(request.kv.kv_committed_len for request in batch.reqs)
+        self._load = Load(len(batch.reqs), context)
+        # Ranks time their steps differently, and would hang if their widths differed.
+        self._width, reason = self._ranks.broadcast_object(self._choose(batch, self._load))
+        self.report.chose(self._width, reason)
+        if self._width != OFF or self._steps.needs_slots(batch):
+            give_slots(batch)
 
     def forward(self, batch: Any, **options: Any) -> Any:
         if not batch.forward_mode.is_decode():
@@ -41,14 +52,8 @@ class Governor:
             self._stopwatch.end_pass()
             return result
 
-        context = sum(request.kv.kv_committed_len for request in batch.reqs)
-        load = Load(len(batch.reqs), context)
-        # Ranks time their steps differently, and would hang if their widths differed.
-        width, reason = self._ranks.broadcast_object(self._choose(batch, load))
-        self.report.chose(width, reason)
-        resumes = width != OFF and not self._steps.can_draft
-        if resumes:
-            width = OFF
+        resumes = self._width != OFF and not self._steps.can_draft
+        width = OFF if resumes else self._width
         self._graphs.select(width)
         evidence: Evidence = ()
         if width == OFF:
@@ -56,7 +61,7 @@ class Governor:
         else:
             self._steps.catch_up()
             result, evidence = self._steps.speculate(batch, width, **options)
-        self._stopwatch.end_step(width, load, evidence)
+        self._stopwatch.end_step(width, self._load, evidence)
         return result
 
     def catch_up(self) -> None:
@@ -85,5 +90,6 @@ def _start(original: Callable[[Any], None], scheduler: Any, backend: Any) -> Non
         graphs.capture()
     governor = Governor(worker, scheduler.spec_algorithm.name, policy, graphs)
     worker.forward_batch_generation, scheduler.ddtree_governor = governor.forward, governor
+    hooks.wrap("sglang.srt.speculative.spec_utils.spec_prepare_for_decode", governor.prepare)
     hooks.show_in_server_info("governor", governor.report.summary)
     admin.install_scheduler_hook(policy)
