@@ -154,9 +154,16 @@ SETUPS = {
     # The tree is narrower than the drafter's block.
     "ddtree-tensor-parallel": Setup(
         "demo-ddtree",
-        f"--tp-size 2 --page-size 64 --speculative-ddtree-budget 6 --random-seed 0 {_PARSERS}",
+        "--tp-size 2 --page-size 64 --speculative-ddtree-budget 6 --cuda-graph-bs-decode 4 "
+        f"--random-seed 0 {_PARSERS}",
         2.0,
-        env={**_TWO_CPU_RANKS, **rigging.OLD_KIMI, **rigging.SLOW_RANK, ranks.ALWAYS_CONTEST: "1"},
+        env={
+            **rigging.SIMULATED_GRAPHS,
+            **_TWO_CPU_RANKS,
+            **rigging.OLD_KIMI,
+            **rigging.SLOW_RANK,
+            ranks.ALWAYS_CONTEST: "1",
+        },
         as_kimi=True,
         needs="cpu",
         governed=True,

@@ -59,7 +59,7 @@ def test_switching_every_few_steps_gives_the_text_of_no_speculation(served, refe
     assert_no_slot_is_lost(served)
 
 
-@on("ddtree", "ddtree-small-pool", "ddtree-eager", "ddtree-not-mla")
+@on("ddtree", "ddtree-small-pool", "ddtree-tensor-parallel", "ddtree-eager", "ddtree-not-mla")
 def test_a_long_pause_coasts_where_it_can_and_changes_no_answer(served):
     """Past several reserves of slots, up to the end of the context or of the pool."""
     is_small = served.name == "ddtree-small-pool"
@@ -71,7 +71,7 @@ def test_a_long_pause_coasts_where_it_can_and_changes_no_answer(served):
         assert len(reply.tokens) == asked["max_new_tokens"]
         assert_right(served, prompt, reply)
     coasted = served.server.info()["coasted"] - before
-    assert coasted > 50 if served.name == "ddtree" or is_small else coasted == 0
+    assert coasted == 0 if served.name in ("ddtree-eager", "ddtree-not-mla") else coasted > 50
     assert_no_slot_is_lost(served)
 
 

@@ -55,6 +55,8 @@ class Graph(_python_dispatch.TorchDispatchMode):
             for memory, result in zip(captured, results, strict=True):
                 if isinstance(memory, torch.Tensor) and not _shares_memory(memory, result):
                     memory.copy_(result)
+                elif isinstance(result, torch.ScriptObject) and operation.namespace == "c10d":
+                    result.wait()  # a collective has only begun
 
 
 def _shares_memory(a, b):
