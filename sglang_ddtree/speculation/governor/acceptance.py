@@ -54,15 +54,18 @@ class Acceptance:
 
     def __init__(self, bands: int) -> None:
         self._short, self._long = _Counts(bands), _Counts(bands)
+        self._estimate: tuple[np.ndarray, np.ndarray] | None = None  # stands through a pause
 
     def learn(self, now: float, requests: int, accepted: np.ndarray, promised: np.ndarray) -> None:
         """Sums over a step's requests. `accepted` has only the bands that were verified."""
         self._short.learn(now, requests, accepted, promised, memory=1)
         self._long.learn(now, requests, accepted, promised, memory=_LONG_MEMORY)
+        self._estimate = None
 
     def estimate(self) -> tuple[np.ndarray, np.ndarray]:
         """Tokens at each rung, and their variance, which adds up from rung to rung."""
-        lately, variances = self._short.estimate()
-        if ((lately - self._long.estimate()[0]) ** 2 > 2 * variances).any():
-            self._long = copy.deepcopy(self._short)
-        return self._long.estimate()
+        if self._estimate is None:
+            lately, self._estimate = self._short.estimate(), self._long.estimate()
+            if ((lately[0] - self._estimate[0]) ** 2 > 2 * lately[1]).any():
+                self._long, self._estimate = copy.deepcopy(self._short), lately
+        return self._estimate

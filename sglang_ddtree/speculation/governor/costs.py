@@ -21,6 +21,7 @@ _OUTLIER = 0.25
 _SAME_LOAD_OCTAVES = 0.2
 _NEGLIGIBLE_CONTEXT = 16_384
 LEAST_RUN_SECONDS = 0.06
+_ENOUGH_STEPS = 32
 
 Point = tuple[float, float]
 
@@ -50,12 +51,12 @@ class Run:
     def is_long_enough(self) -> bool:
         """Short steps are noisy and cheap to repeat; long ones are neither. Stalls, as when a
         kernel compiles, do not agree with one another, and do not count."""
-        if len(self.seconds) < 2:
-            return False
+        if not 2 <= len(self.seconds) < _ENOUGH_STEPS:
+            return len(self.seconds) >= _ENOUGH_STEPS
         middle = statistics.median_low(self.seconds)
         steps = sum(abs(math.log(seconds / middle)) <= _OUTLIER for seconds in self.seconds)
         is_long = steps * middle >= LEAST_RUN_SECONDS * (1 if steps > 2 else 2)
-        return len(self.seconds) >= 32 or (is_long and 2 * steps > len(self.seconds))
+        return is_long and 2 * steps > len(self.seconds)
 
     def log_time(self) -> tuple[float, float]:
         """Its mean and that mean's variance. One stall barely moves it."""

@@ -128,6 +128,8 @@ class Policy:
 
     def _settle(self, now: float, scores: np.ndarray, belief: Belief) -> None:
         current = self._rung_of[self._settled]
+        if current == scores.argmax():
+            return
         if current < len(scores):
             tokens, variances = self._acceptance.estimate()
             doubt = abs(variances - variances[current]) / np.maximum(tokens, tokens[current]) ** 2
