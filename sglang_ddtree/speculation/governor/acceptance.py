@@ -65,7 +65,8 @@ class Acceptance:
     def estimate(self) -> tuple[np.ndarray, np.ndarray]:
         """Tokens at each rung, and their variance, which adds up from rung to rung."""
         if self._estimate is None:
-            lately, self._estimate = self._short.estimate(), self._long.estimate()
-            if ((lately[0] - self._estimate[0]) ** 2 > 2 * lately[1]).any():
-                self._long, self._estimate = copy.deepcopy(self._short), lately
+            lately, variances = self._short.estimate()
+            if ((lately - self._long.estimate()[0]) ** 2 > 2 * variances).any():
+                self._long = copy.deepcopy(self._short)
+            self._estimate = self._long.estimate()
         return self._estimate

@@ -51,8 +51,10 @@ class Run:
     def is_long_enough(self) -> bool:
         """Short steps are noisy and cheap to repeat; long ones are neither. Stalls, as when a
         kernel compiles, do not agree with one another, and do not count."""
-        if not 2 <= len(self.seconds) < _ENOUGH_STEPS:
-            return len(self.seconds) >= _ENOUGH_STEPS
+        if len(self.seconds) < 2:
+            return False
+        if len(self.seconds) >= _ENOUGH_STEPS:
+            return True
         middle = statistics.median_low(self.seconds)
         steps = sum(abs(math.log(seconds / middle)) <= _OUTLIER for seconds in self.seconds)
         is_long = steps * middle >= LEAST_RUN_SECONDS * (1 if steps > 2 else 2)

@@ -54,14 +54,14 @@ class Policy:
         self._probe: Run | None = None  # its width, and the load at which it began
         self._run: Run | None = None
         self._baseline: Run | None = None  # the run before, until the two are compared
-        self._seen_at, self._last_seen_at = np.zeros(len(ladder.widths)), 0.0
+        self._seen_at = [0.0] * len(ladder.widths)
         self._next_thought = self._switched_at = self._probed_at = -math.inf
 
     def observe(self, now: float, sample: Sample) -> None:
         if sample.accepted is not None and sample.promised is not None:
             self._acceptance.learn(now, sample.load.requests, sample.accepted, sample.promised)
-        has_paused = now - sample.seconds - self._last_seen_at > _PAUSE_SECONDS
-        self._seen_at[self._rung_of[sample.width]] = self._last_seen_at = now
+        has_paused = now - sample.seconds - max(self._seen_at) > _PAUSE_SECONDS
+        self._seen_at[self._rung_of[sample.width]] = now
         run = self._run
         if run is None or has_paused or not run.load.is_like(sample.load):
             self._baseline, run = None, Run(sample.width, sample.load)
