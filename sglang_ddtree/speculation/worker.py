@@ -30,10 +30,10 @@ class DDTreeWorker(TreeDrafter):
         support.check_runner(target_worker.model_runner)
         super().__init__(target_worker=target_worker, **arguments)
         widest = max(self.speculative_num_draft_tokens, self.block_size)
-        self._offsets = torch.arange(widest, device=self.device)
+        self.offsets = torch.arange(widest, device=self.device)
         self.penalties = Penalties(self.model_runner.model_config.vocab_size, self.device)
-        if self._offsets.is_cuda:
-            gpu(self._offsets.device)  # compiles now, so that a failure stops start-up
+        if self.offsets.is_cuda:
+            gpu(self.offsets.device)  # compiles now, so that a failure stops start-up
 
     def init_attention_backends(self) -> None:
         super().init_attention_backends()
@@ -79,7 +79,7 @@ class DDTreeWorker(TreeDrafter):
         grammar_barrier: Callable[[], None] | None,
     ) -> tuple[GenerationBatchResult, ops.Tree, ops.Accepted]:
         """Verifies the first `width` nodes of the drafted trees, and returns those whole."""
-        window = Window.of(batch, self._offsets, self.block_size, width)
+        window = Window.of(batch, self.offsets, self.block_size, width)
         drafted = self.draft_trees(batch, window)
         tree = _first_nodes(drafted, width)
         # Ahead of the verify pass in the stream, so that the grammars work while it runs.

@@ -50,6 +50,7 @@ class Coast:
         self._graphs = worker.model_runner.decode_cuda_graph_runner
         self._requests, self._forward_batch = list(batch.reqs), forward_batch
         self._steps_left = worker.speculative_num_draft_tokens - 1  # a tree's slots but the root's
+        self._offsets = worker.offsets
         self._inputs: list[torch.Tensor] = []
         self._ahead: list[Roots] = []
 
@@ -59,7 +60,7 @@ class Coast:
     def step(self, batch: Any, tokens: torch.Tensor) -> tuple[Roots, LogitsProcessorOutput]:
         if not self._ahead:  # not sooner, since the next batch is often another
             self._point_at_buffers()
-            self._ahead = _roots_ahead(batch, self._steps_left)
+            self._ahead = _roots_ahead(batch, self._offsets, self._steps_left)
         roots = self._ahead[-self._steps_left]
         self._steps_left -= 1
         torch._foreach_copy_(self._inputs, [tokens, roots.positions, roots.positions, roots.slots])
@@ -75,9 +76,9 @@ class Coast:
         forward_batch.spec_info.positions = forward_batch.positions
 
 
-def _roots_ahead(batch: Any, steps: int) -> list[Roots]:
+def _roots_ahead(batch: Any, offsets: torch.Tensor, steps: int) -> list[Roots]:
     """From this step on."""
-    window = Window.of(batch, torch.arange(steps, device=batch.device), steps, steps)
+    window = Window.of(batch, offsets, steps, steps)
     by_request = window.block_positions, window.block_slots, window.block_positions + 1
     # Contiguous rows are copied in one launch.
     return list(map(Roots, *(part.T.contiguous().unbind() for part in by_request)))

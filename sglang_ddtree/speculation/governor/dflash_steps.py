@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 
 from sglang_ddtree import ops
@@ -35,8 +36,6 @@ class DFlashSteps:
         self._backlog = Backlog(_STEPS_AT_ONCE)
         most = worker.model_runner.req_to_token_pool.size
         self._ones = torch.ones(most, dtype=torch.int32, device=worker.device)
-        self._can_coast = False  # SGLang's sampling reads what the allocation of slots leaves
-        self._coast: Coast | None = None
 
     def speculate(self, batch: Any, width: int, **options: Any) -> tuple[Any, Evidence]:
         result = self._chain_step(batch, **options)
@@ -44,10 +43,9 @@ class DFlashSteps:
 
     def needs_slots(self, batch: Any) -> bool:
         """For a step without speculation."""
-        return self._coast is None or not self._coast.takes(batch)
+        return True  # SGLang's sampling reads what their allocation leaves
 
     def catch_up(self) -> None:
-        self._coast = None
         self._write_backlog()
 
     def _write_backlog(self) -> None:
@@ -89,16 +87,15 @@ class DFlashSteps:
 
     def _run_target(self, batch: Any, tokens: torch.Tensor) -> tuple[Roots, Any, bool]:
         """Also returns its output, and whether a graph ran."""
-        if self._coast is not None and self._coast.takes(batch):
-            return *self._coast.step(batch, tokens), True
-        worker, window = self._worker, Window.of_roots(batch)
+        roots, prepared = self._prepare_roots(batch, tokens)
+        verified = verify.run(self._worker, prepared)
+        return roots, verified.logits_output, verified.can_run_cuda_graph
+
+    def _prepare_roots(self, batch: Any, tokens: torch.Tensor) -> tuple[Roots, ForwardBatch]:
+        window = Window.of_roots(batch)
         positions = window.block_positions
         roots = Roots(positions.view(-1), window.block_slots.view(-1), window.prefix_lens + 1)
-        prepared = verify.prepare(worker, batch, window, tokens[:, None], positions)
-        verified = verify.run(worker, prepared)
-        coasts = self._can_coast and verified.can_run_cuda_graph and not batch.has_grammar
-        self._coast = Coast(worker, batch, prepared) if coasts else None
-        return roots, verified.logits_output, verified.can_run_cuda_graph
+        return roots, verify.prepare(self._worker, batch, window, tokens[:, None], positions)
 
     def _prepare_pick(self, batch: Any, tokens: torch.Tensor, barrier: _Callback) -> _Pick:
         """Ahead of the verify pass in the stream, so that the grammars work while it runs."""
@@ -121,11 +118,31 @@ class TreeSteps(DFlashSteps):
         # All of a lone root's tree but its token. Only the batch's rows are read.
         self._shape = zeros - 1, zeros, zeros.float(), zeros[:, None] == 0
         self._can_coast = can_coast(worker.model_runner)
+        self._coast: Coast | None = None
 
     def speculate(self, batch: Any, width: int, **options: Any) -> tuple[Any, Evidence]:
         callbacks = options.get("on_publish"), options.get("grammar_barrier")
         result, drafted, accepted = self._worker.step(batch, width, *callbacks)
         return result, (accepted.path, drafted.log_probs)
+
+    def needs_slots(self, batch: Any) -> bool:
+        return self._coast_for(batch) is None
+
+    def catch_up(self) -> None:
+        self._coast = None
+        super().catch_up()
+
+    def _coast_for(self, batch: Any) -> Coast | None:
+        return self._coast if self._coast is not None and self._coast.takes(batch) else None
+
+    def _run_target(self, batch: Any, tokens: torch.Tensor) -> tuple[Roots, Any, bool]:
+        if (coast := self._coast_for(batch)) is not None:
+            return *coast.step(batch, tokens), True
+        roots, prepared = self._prepare_roots(batch, tokens)
+        verified = verify.run(self._worker, prepared)
+        coasts = self._can_coast and verified.can_run_cuda_graph and not batch.has_grammar
+        self._coast = Coast(self._worker, batch, prepared) if coasts else None
+        return roots, verified.logits_output, verified.can_run_cuda_graph
 
     def _prepare_pick(self, batch: Any, tokens: torch.Tensor, barrier: _Callback) -> _Pick:
         worker, tree = self._worker, ops.Tree(tokens, *self._shape, max_depth=0)
