@@ -179,6 +179,27 @@ def test_it_follows_a_collapse_of_acceptance_within_3_seconds(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+def test_one_poor_answer_does_not_switch_it_off(seed):
+    machine = Machine(lambda width, load: 6.5e-3 if width > OFF else 2e-3, seed)
+    machine.hold(8, 1)
+    for machine.luck in (0.55, 1.0, 1.1, 1.0) * 3:
+        assert OFF not in settled(machine.hold(1.2, 1))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_first_probe_that_sees_good_drafts_brings_it_back(seed):
+    machine = Machine(tiny_model, seed, CHAIN, luck=0.02)
+    machine.policy.forced = 8  # a long memory of poor drafts
+    machine.hold(5, 1)
+    machine.policy.forced = AUTO
+    assert settled(machine.hold(1, 1))[-1] == OFF
+    machine.luck = 1.5
+    steps = (step for _ in range(100) for step in machine.hold(0.1, 1))
+    assert any(reason is Reason.PROBE for *_, reason in steps)  # stops at the first
+    assert settled(machine.hold(0.3, 1))[-1] == 8
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("fault", ["acceptance", "timing"])
 def test_probes_bring_it_back_from_off(seed, fault):
     machine = Machine(pcie_box, seed)

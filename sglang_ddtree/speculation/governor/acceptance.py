@@ -11,6 +11,8 @@ import numpy as np
 _HALF_LIFE_SECONDS = 2.0
 _HALF_LIFE_REQUESTS = 128
 _LONG_MEMORY = 6  # times those
+_GAP_SECONDS = 1.0  # without drafts, after which the short memory starts afresh
+_ANSWERS_DIFFER_BY = 0.5  # of what drafts add, in traffic that stays the same
 _TINY = 1e-6
 
 
@@ -21,14 +23,8 @@ class _Counts:
         # Decayed sums over requests: of those whose band was verified, and of all that drafted.
         self._verified, self._accepted, self._promised = np.zeros((3, bands))
         self._drafted, self._latest_promise = 0.0, np.zeros(bands)
-        self._as_of = 0.0
 
-    def learn(
-        self, now: float, requests: int, accepted: np.ndarray, promised: np.ndarray, memory: int
-    ) -> None:
-        half_lives = (now - self._as_of) / _HALF_LIFE_SECONDS
-        kept = 0.5 ** (max(half_lives, min(requests / _HALF_LIFE_REQUESTS, 0.25)) / memory)
-        self._as_of = now
+    def learn(self, kept: float, requests: int, accepted: np.ndarray, promised: np.ndarray) -> None:
         self._drafted = kept * self._drafted + requests
         self._latest_promise = kept * self._latest_promise + promised
         # The other bands fade too, so that the next look at them counts, but they keep their ratio.
@@ -55,18 +51,23 @@ class Acceptance:
     def __init__(self, bands: int) -> None:
         self._short, self._long = _Counts(bands), _Counts(bands)
         self._estimate: tuple[np.ndarray, np.ndarray] | None = None  # stands through a pause
+        self._as_of, self._requests = 0.0, 1  # of the latest step
 
     def learn(self, now: float, requests: int, accepted: np.ndarray, promised: np.ndarray) -> None:
         """Sums over a step's requests. `accepted` has only the bands that were verified."""
-        self._short.learn(now, requests, accepted, promised, memory=1)
-        self._long.learn(now, requests, accepted, promised, memory=_LONG_MEMORY)
-        self._estimate = None
+        gap = now - self._as_of
+        kept = 0.5 ** max(gap / _HALF_LIFE_SECONDS, min(requests / _HALF_LIFE_REQUESTS, 0.25))
+        self._short.learn(kept if gap < _GAP_SECONDS else 0, requests, accepted, promised)
+        self._long.learn(kept ** (1 / _LONG_MEMORY), requests, accepted, promised)
+        self._as_of, self._requests, self._estimate = now, requests, None
 
     def estimate(self) -> tuple[np.ndarray, np.ndarray]:
         """Tokens at each rung, and their variance, which adds up from rung to rung."""
         if self._estimate is None:
-            lately, variances = self._short.estimate()
-            if ((lately - self._long.estimate()[0]) ** 2 > 2 * variances).any():
+            (lately, variances), usual = self._short.estimate(), self._long.estimate()[0]
+            # One poor answer must not switch it off: only probes would then see the next ones.
+            spread = (_ANSWERS_DIFFER_BY * (usual - 1)) ** 2 / self._requests
+            if ((lately - usual) ** 2 > 2 * variances + spread).any():
                 self._long = copy.deepcopy(self._short)
             self._estimate = self._long.estimate()
         return self._estimate
