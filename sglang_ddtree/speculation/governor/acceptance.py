@@ -10,6 +10,7 @@ import numpy as np
 
 _HALF_LIFE_SECONDS = 2.0
 _HALF_LIFE_REQUESTS = 128
+_MOST_COUNTED = 4  # of a step's requests: they move in waves, so a memory must span many steps
 _LONG_MEMORY = 6  # times those
 _GAP_SECONDS = 1.0  # without drafts, after which the short memory starts afresh
 _ANSWERS_DIFFER_BY = 0.5  # of what drafts add, in traffic that stays the same
@@ -51,22 +52,22 @@ class Acceptance:
     def __init__(self, bands: int) -> None:
         self._short, self._long = _Counts(bands), _Counts(bands)
         self._estimate: tuple[np.ndarray, np.ndarray] | None = None  # stands through a pause
-        self._as_of, self._requests = 0.0, 1  # of the latest step
+        self._as_of, self._counted = 0.0, 1  # of the latest step
 
     def learn(self, now: float, requests: int, accepted: np.ndarray, promised: np.ndarray) -> None:
         """Sums over a step's requests. `accepted` has only the bands that were verified."""
-        gap = now - self._as_of
-        kept = 0.5 ** max(gap / _HALF_LIFE_SECONDS, min(requests / _HALF_LIFE_REQUESTS, 0.25))
+        gap, counted = now - self._as_of, min(requests, _MOST_COUNTED)
+        kept = 0.5 ** max(gap / _HALF_LIFE_SECONDS, counted / _HALF_LIFE_REQUESTS)
         self._short.learn(kept if gap < _GAP_SECONDS else 0, requests, accepted, promised)
         self._long.learn(kept ** (1 / _LONG_MEMORY), requests, accepted, promised)
-        self._as_of, self._requests, self._estimate = now, requests, None
+        self._as_of, self._counted, self._estimate = now, counted, None
 
     def estimate(self) -> tuple[np.ndarray, np.ndarray]:
         """Tokens at each rung, and their variance, which adds up from rung to rung."""
         if self._estimate is None:
             (lately, variances), usual = self._short.estimate(), self._long.estimate()[0]
             # One poor answer must not switch it off: only probes would then see the next ones.
-            spread = (_ANSWERS_DIFFER_BY * (usual - 1)) ** 2 / self._requests
+            spread = (_ANSWERS_DIFFER_BY * (usual - 1)) ** 2 / self._counted
             if ((lately - usual) ** 2 > 2 * variances + spread).any():
                 self._long = copy.deepcopy(self._short)
             self._estimate = self._long.estimate()

@@ -12,7 +12,10 @@ from sglang_ddtree.speculation.governor.ladder import AUTO, Ladder
 
 _THINK_EVERY_SECONDS = 0.05
 _STAY_SECONDS = 0.5
-_SWITCH_GAIN = 0.01  # beyond the estimate's standard error
+# What a switch must gain: a share, beyond this many standard errors. Under a steady load every
+# probe is another chance for noise to break a tie, so the margin is wider there.
+_NEW_LOAD_MARGIN, _STEADY_MARGIN = (0.01, 1), (0.02, 2.5)
+_NEW_LOAD_OCTAVES, _NEW_LOAD_SECONDS = 0.5, 1.5  # of requests: context swings within one traffic
 _EXPLORE_GAIN = 0.05  # that a width could have, at a load where it is little known
 _EXPLORATIONS = 2
 _PROBE_EVERY_SECONDS = 2.0
@@ -56,6 +59,7 @@ class Policy:
         self._baseline: Run | None = None  # the run before, until the two are compared
         self._seen_at = [0.0] * len(ladder.widths)
         self._next_thought = self._switched_at = self._probed_at = -math.inf
+        self._steady_octave, self._steady_since = -math.inf, 0.0
 
     def observe(self, now: float, sample: Sample) -> None:
         if sample.accepted is not None and sample.promised is not None:
@@ -113,6 +117,8 @@ class Policy:
 
     def _think(self, now: float, load: Load, rungs: int, last_width: int) -> None:
         """Starts a probe or settles, among the lowest `rungs`."""
+        if abs(load.octaves[0] - self._steady_octave) > _NEW_LOAD_OCTAVES:
+            self._steady_octave, self._steady_since = load.octaves[0], now
         belief = self._costs.at(load, now)
         tokens = self._acceptance.estimate()[0]
         scores = (np.log(tokens) - belief.mean)[:rungs]  # log tokens a second, up to a constant
@@ -134,7 +140,9 @@ class Policy:
             tokens, variances = self._acceptance.estimate()
             doubt = abs(variances - variances[current]) / np.maximum(tokens, tokens[current]) ** 2
             errors = np.sqrt(doubt + belief.variances_from(current))[: len(scores)]
-            is_better = scores - scores[current] - errors > _SWITCH_GAIN
+            is_new = now < self._steady_since + _NEW_LOAD_SECONDS
+            share, least_errors = _NEW_LOAD_MARGIN if is_new else _STEADY_MARGIN
+            is_better = scores - scores[current] > share + least_errors * errors
             if not is_better.any() or now < self._switched_at + _STAY_SECONDS:
                 return
             scores = np.where(is_better, scores, -math.inf)
