@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from sglang_ddtree.speculation.governor.acceptance import Acceptance
 from sglang_ddtree.speculation.governor.costs import Load
 from sglang_ddtree.speculation.governor.ladder import AUTO, OFF, Ladder
 from sglang_ddtree.speculation.governor.policy import Policy, Reason, Sample
@@ -154,6 +155,25 @@ def test_it_does_not_flap_where_on_and_off_tie(seed):
     steps = machine.run(60, jitter)
     assert switches(steps) <= 4
     assert len(settled(steps)) > 0.85 * len(steps)
+
+
+def test_four_tied_widths_take_turns_less_than_twice_a_minute():
+    counts = []
+    for seed in range(8):
+        machine = Machine(lambda width, load: 0.01 * max(TOKENS[width], 2), seed, noise=0.15)
+        machine.hold(2, 64)
+        counts.append(switches(machine.hold(120, 64)))
+    assert np.mean(counts) < 4
+
+
+def test_acceptance_does_not_follow_the_waves_of_a_large_batch():
+    """The users' answers begin and end together."""
+    acceptance, promised, tokens = Acceptance(bands=1), np.array([64 * 3.0]), []
+    for step in range(1000):
+        luck = 0.7 if step // 20 % 2 else 1.3
+        acceptance.learn(step * 0.01, 64, luck * promised, promised)
+        tokens.append(acceptance.estimate()[0][1])
+    assert tokens[500:] == pytest.approx([4] * 500, rel=0.02)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
