@@ -130,6 +130,7 @@ def test_a_seed_gives_the_text_of_no_speculation(served, reference):
 
 @on("ddtree")
 def test_it_fails_when_acceptance_is_biased(served):
-    (quantiles,) = sample(served, SETTINGS[:1], each=24, acceptance_bias=0.5)
+    # Half as many tokens miss the threshold about one time in 30.
+    quantiles = torch.cat(sample(served, 2 * SETTINGS[:1], each=24, acceptance_bias=0.5))
     print(f"{served.name}: biased, p = {p_value(quantiles):.1e}")
     assert p_value(quantiles) < 1e-5
