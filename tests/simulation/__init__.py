@@ -1,33 +1,54 @@
-"""The tree and defragmentation kernels' own source, compiled for a CPU. See cuda_threads.h."""
+"""The kernels' own source, compiled for a CPU. See cuda_threads.h."""
 
 import functools
+import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 import tvm_ffi
 from tvm_ffi import libinfo
 
 from sglang_ddtree import paths
-from sglang_ddtree.ops import compiler, device
+from sglang_ddtree.ops import attention, compiler, device, plan
+
+_HEADERS = Path(__file__).parent
+_ARCH = 120
+
+
+def _stage(folder):
+    """Copies kernels/, with ptx.h for ptx.cuh and a call for each `<<<...>>>`.
+
+    No compiler flag can redirect an include that lies beside its user, or parse that launch.
+    """
+    sources = shutil.copytree(paths.KERNELS, Path(folder, "kernels"))
+    shutil.copy(_HEADERS / "ptx.h", sources / "ptx.cuh")
+    for source in sources.rglob("*.cu*"):
+        text = source.read_text()
+        source.write_text(re.sub(r"(\w+)<<<(.+?)>>>", r"simulation::configured(\1, \2)", text))
+    return sources
 
 
 @functools.cache
-def _library():
+def _library(*parts):
     try:
         nvcc = compiler.find_nvcc()
     except compiler.CompileError:
         pytest.skip("needs nvcc")
     with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "simulated.so")
+        sources, library = _stage(folder), Path(folder, "simulated.so")
         command = [
             # nvcc knows where CUDA's headers are, and hands C++ to the host compiler.
-            *(nvcc, "-x", "c++", "-std=c++17", "-O1", "-shared", "-Xcompiler=-fPIC"),
-            *("-cudart=none", "-include", Path(__file__).with_name("cuda_threads.h")),
+            *(nvcc, "-x", "c++", "-std=c++17", "-O1", "-shared", "-cudart=none"),
+            "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing,-ftree-vectorize",
+            "-Xcompiler=-fno-extern-tls-init",  # `extern __shared__` has no initialiser to call
+            *(f"-I{_HEADERS}", "-include", "cuda_intrinsics.h"),
             *(f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"),
             *(f"-L{Path(libinfo.find_libtvm_ffi()).parent}", "-ltvm_ffi"),
-            *(paths.KERNELS / part / "bindings.cu" for part in ("tree", "defrag")),
+            *(sources / part / "bindings.cu" for part in parts),
             *("-o", library),
         ]
         subprocess.run(command, check=True)
@@ -35,8 +56,39 @@ def _library():
 
 
 def run_kernels_on_cpu(monkeypatch):
-    """Sends CPU tensors down those ops' CUDA path."""
-    kernels = _library()
+    """Sends CPU tensors down the CUDA path of the tree and defragmentation ops."""
+    kernels = _library("tree", "defrag")
     monkeypatch.setattr(device, "has_kernels", lambda tensor: True)
     monkeypatch.setattr(device, "gpu", lambda where: device.Gpu(0, 1, kernels))
     monkeypatch.setattr(device, "launch", lambda where, name, *args: kernels[name](*args, 0))
+
+
+def run_verify_on_cpu(monkeypatch, sm_count=4):
+    """Sends CPU tensors down the CUDA path of `plan_verify` and `verify_attention`.
+
+    The card is an sm_120 with `sm_count` SMs, so that short prefixes split as long ones do.
+    """
+    card = device.Gpu(_ARCH, sm_count, _library("verify"))
+    allocate_plan = plan.allocate_plan
+
+    def launch(where, name, *arguments):
+        # tvm-ffi would ask for the stream of a torch tensor that claims to be on a GPU.
+        card.kernels[name](*map(_without_torch, arguments), 0)
+
+    def allocate_poisoned(*arguments):
+        """Fresh memory may hold the right results of an earlier call."""
+        made = allocate_plan(*arguments)
+        made.pieces.fill_(-1)
+        made.partial_out.fill_(-1)  # NaN in bf16 and fp16
+        made.partial_log_sum.fill_(torch.nan)
+        return made
+
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(plan, "gpu", lambda where: card)
+    monkeypatch.setattr(plan, "allocate_plan", allocate_poisoned)
+    for module in (plan, attention):
+        monkeypatch.setattr(module, "launch", launch)
+
+
+def _without_torch(argument):
+    return tvm_ffi.from_dlpack(argument) if isinstance(argument, torch.Tensor) else argument

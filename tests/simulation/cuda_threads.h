@@ -1,15 +1,21 @@
-// Runs CUDA kernels on a CPU: blocks one after another, each thread a coroutine that runs until
-// its next barrier. It checks indexing, logic and missing barriers, and says nothing about speed.
+// Runs CUDA kernels on a CPU: blocks one after another, each thread a coroutine that runs until it
+// must wait. It checks indexing, logic and missing barriers, and says nothing about speed.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
+#undef _FORTIFY_SOURCE  // it forbids a jump to another stack
+
 #include <cuda_runtime.h>
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
+#include <cstdint>
 #include <cstring>
+#include <deque>
+#include <exception>
 #include <functional>
+#include <map>
 #include <numeric>
 #include <random>
 #include <stdexcept>
@@ -17,121 +23,203 @@
 
 #undef __shared__
 #undef __launch_bounds__
-#define __shared__ static
+#undef __grid_constant__
+#define __shared__ thread_local  // as `static`, but it may follow `extern`
 #define __launch_bounds__(...)
+#define __grid_constant__
 #define cudaLaunchKernelEx simulation::launch
+#define cudaFuncSetAttribute simulation::set_attribute
+#define cudaGetLastError() cudaSuccess
 #define cudaGetErrorString(error) "a launch that no GPU would accept"
 
 inline uint3 threadIdx, blockIdx;
+inline dim3 gridDim;
 
 namespace simulation {
 
-constexpr int kStackBytes = 1 << 15;
+constexpr int kLanes = 32;
+constexpr int kStackBytes = 1 << 16;
+constexpr int kDefaultSharedBytes = 48 * 1024, kMostSharedBytes = 101376;  // on sm_120
+
+inline void require(bool holds, const char* fault) {
+  if (!holds) throw std::runtime_error(fault);
+}
+
+struct Thread {
+  jmp_buf resume;
+  std::vector<char> stack = std::vector<char>(kStackBytes);
+  const int* watched;  // it may run once this differs from `seen`
+  int seen;
+  bool started, done;
+
+  bool can_run() const { return !done && (watched == nullptr || *watched != seen); }
+};
 
 struct Barrier {
   int arrived = 0, phase = 0;
 };
 
-struct Thread {
-  ucontext_t context;
-  std::vector<char> stack = std::vector<char>(kStackBytes);
-  const Barrier* barrier;  // it may run once this has left `phase`
-  int phase;
-  bool done;
+struct Warp {
+  Barrier barrier;
+  const void* instruction;  // that the lanes at the barrier have reached
+  void* registers[kLanes];
+};
+
+struct Block {
+  Barrier barriers[16];
+  Warp warps[32];
+  std::deque<std::function<void()>> in_flight;  // asynchronous operations, oldest first
+  std::exception_ptr fault;
 };
 
 inline std::vector<Thread> threads;
-inline ucontext_t scheduler;
+inline Block block;
+inline jmp_buf scheduler;
 inline std::function<void()> body;
-inline Barrier block_barrier, warp_barriers[32];
-inline uint32_t mailboxes[1024];
+inline std::mt19937 random;
+inline std::vector<uint4> dynamic_shared;
+inline std::map<const void*, int> granted_shared_bytes;
 
-inline void wait(Barrier& barrier, int members) {
+// Jumps, because `swapcontext` makes a system call and every MMA switches 64 times.
+[[gnu::noinline]] inline void wait_for_change(const int& watched, int seen) {
   Thread& self = threads[threadIdx.x];
-  self.barrier = &barrier;
-  self.phase = barrier.phase;
-  if (++barrier.arrived == members) barrier = {0, barrier.phase + 1};
-  swapcontext(&self.context, &scheduler);
+  self.watched = &watched;
+  self.seen = seen;
+  if (_setjmp(self.resume) == 0) _longjmp(scheduler, 1);
 }
 
-inline void sync_warp() { wait(warp_barriers[threadIdx.x / 32], 32); }
+inline void wait(Barrier& barrier, int members) {
+  const int phase = barrier.phase;
+  if (++barrier.arrived == members) barrier = {0, phase + 1};
+  wait_for_change(barrier.phase, phase);
+}
 
-// Every lane gets `read(the warp's 32 values)`.
-template <typename T, typename Read>
-T exchange(T value, Read read) {
-  T values[32];
-  std::memcpy(&mailboxes[threadIdx.x], &value, sizeof(T));
-  sync_warp();
-  std::memcpy(values, &mailboxes[threadIdx.x / 32 * 32], sizeof(values));
-  sync_warp();
-  return read(values);
+// A warp-wide instruction: the last lane to arrive calls `execute` on every lane's registers.
+template <typename Registers, typename Execute>
+Registers across_warp(Registers own, Execute execute) {
+  static char instruction;
+  Warp& warp = block.warps[threadIdx.x / kLanes];
+  if (warp.barrier.arrived == 0) warp.instruction = &instruction;
+  require(warp.instruction == &instruction, "a warp's lanes reached different instructions");
+  warp.registers[threadIdx.x % kLanes] = &own;
+  if (warp.barrier.arrived == kLanes - 1) {
+    execute([&](int lane) -> Registers& { return *static_cast<Registers*>(warp.registers[lane]); });
+  }
+  wait(warp.barrier, kLanes);
+  return own;
+}
+
+inline void thread_main() {
+  try {
+    body();
+  } catch (...) {
+    block.fault = std::current_exception();
+  }
+  threads[threadIdx.x].done = true;
+  _longjmp(scheduler, 1);
+}
+
+[[gnu::noinline]] inline void run_thread(unsigned index) {
+  threadIdx.x = index;
+  if (_setjmp(scheduler) != 0) return;
+  Thread& thread = threads[threadIdx.x];
+  if (thread.started) _longjmp(thread.resume, 1);
+  thread.started = true;
+  ucontext_t start;
+  getcontext(&start);
+  start.uc_stack = {thread.stack.data(), 0, kStackBytes};
+  start.uc_link = nullptr;
+  makecontext(&start, thread_main, 0);
+  setcontext(&start);
+}
+
+// Some take one instruction and some run until they block, so warps drift as far apart as their
+// barriers let them.
+inline int turn_length() { return 1 << random() % 12; }
+
+inline bool run_warp(unsigned warp) {
+  std::array<unsigned, kLanes> order;
+  std::iota(order.begin(), order.end(), warp * kLanes);
+  std::shuffle(order.begin(), order.end(), random);
+  const int length = turn_length();
+  for (int step = 0; step < length; ++step) {
+    bool moved = false;
+    for (unsigned index : order) {
+      if (index >= threads.size() || !threads[index].can_run()) continue;
+      run_thread(index);
+      if (block.fault) std::rethrow_exception(block.fault);
+      moved = true;
+    }
+    if (!moved) return step > 0;
+  }
+  return true;
+}
+
+inline bool land_copies() {
+  const bool moved = !block.in_flight.empty();
+  for (int left = turn_length(); left > 0 && !block.in_flight.empty(); --left) {
+    block.in_flight.front()();
+    block.in_flight.pop_front();
+  }
+  return moved;
 }
 
 // In a shuffled order, so that a read that no barrier protects sees stale data.
 inline void run_block() {
-  static std::mt19937 random(0);
+  block = {};
+  std::fill(dynamic_shared.begin(), dynamic_shared.end(), uint4{~0u, ~0u, ~0u, ~0u});  // NaN
   for (Thread& thread : threads) {
-    getcontext(&thread.context);
-    thread.context.uc_stack = {thread.stack.data(), 0, kStackBytes};
-    thread.context.uc_link = &scheduler;
-    thread.barrier = nullptr;
-    thread.done = false;
-    makecontext(&thread.context, [] { body(), threads[threadIdx.x].done = true; }, 0);
+    thread.watched = nullptr;
+    thread.started = thread.done = false;
   }
-  std::vector<unsigned> order(threads.size());
-  std::iota(order.begin(), order.end(), 0);
+  std::vector<unsigned> warps((threads.size() + kLanes - 1) / kLanes);
+  std::iota(warps.begin(), warps.end(), 0);
   for (bool moved = true; moved;) {
-    moved = false;
-    std::shuffle(order.begin(), order.end(), random);
-    for (unsigned index : order) {
-      Thread& thread = threads[index];
-      if (thread.done || (thread.barrier && thread.barrier->phase == thread.phase)) continue;
-      threadIdx.x = index;
-      swapcontext(&scheduler, &thread.context);
-      moved = true;
-    }
+    moved = land_copies();
+    std::shuffle(warps.begin(), warps.end(), random);
+    for (unsigned warp : warps) moved |= run_warp(warp);
   }
   for (const Thread& thread : threads) {
-    if (!thread.done) throw std::runtime_error("a barrier was never reached by all its threads");
+    require(thread.done, "a barrier was never reached by all its threads");
   }
+}
+
+template <typename Kernel>
+cudaError_t set_attribute(Kernel kernel, cudaFuncAttribute attribute, int value) {
+  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize || value > kMostSharedBytes) {
+    return cudaErrorInvalidValue;
+  }
+  granted_shared_bytes[reinterpret_cast<const void*>(kernel)] = value;
+  return cudaSuccess;
 }
 
 template <typename... Parameters, typename... Arguments>
 cudaError_t launch(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                    Arguments... arguments) {
-  const dim3 grid = config->gridDim;
-  if (grid.x == 0 || grid.y == 0 || grid.y > 65535) return cudaErrorInvalidConfiguration;
+  if (kernel == nullptr) return cudaErrorInvalidDeviceFunction;
+  gridDim = config->gridDim;
+  if (gridDim.x == 0 || gridDim.y == 0 || gridDim.y > 65535) return cudaErrorInvalidConfiguration;
+  const int granted = granted_shared_bytes[reinterpret_cast<const void*>(kernel)];
+  if (config->dynamicSmemBytes > std::max(granted, kDefaultSharedBytes)) {
+    return cudaErrorInvalidValue;
+  }
+  dynamic_shared.resize(config->dynamicSmemBytes / sizeof(uint4));
   threads.resize(config->blockDim.x);
   body = [&] { kernel(arguments...); };
-  for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y) {
-    for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) run_block();
+  random.seed(0);  // so that a failure does not depend on which tests ran before
+  for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y) {
+    for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block();
   }
   return cudaSuccess;
 }
 
-template <typename To, typename From>
-To bit_cast(From value) {
-  To bits;
-  std::memcpy(&bits, &value, sizeof(To));
-  return bits;
+// Stands for `kernel<<<grid, threads, shared_bytes, stream>>>`, which is not C++.
+template <typename Kernel>
+auto configured(Kernel kernel, dim3 grid, dim3 threads, size_t shared_bytes, cudaStream_t stream) {
+  return [=](auto... arguments) {
+    const cudaLaunchConfig_t config = {grid, threads, shared_bytes, stream};
+    require(launch(&config, kernel, arguments...) == cudaSuccess, cudaGetErrorString(0));
+  };
 }
 
 }  // namespace simulation
-
-inline void __syncthreads() {
-  simulation::wait(simulation::block_barrier, simulation::threads.size());
-}
-inline void __syncwarp() { simulation::sync_warp(); }
-inline float __shfl_xor_sync(unsigned, float value, int distance) {
-  return simulation::exchange(value, [&](float* all) { return all[threadIdx.x % 32 ^ distance]; });
-}
-inline int __reduce_max_sync(unsigned, int value) {
-  return simulation::exchange(value, [](int* all) { return *std::max_element(all, all + 32); });
-}
-inline int __reduce_min_sync(unsigned, int value) {
-  return simulation::exchange(value, [](int* all) { return *std::min_element(all, all + 32); });
-}
-inline int atomicAdd(int* cell, int value) { return (*cell += value) - value; }
-inline void atomicMin(int* cell, int value) { *cell = std::min(*cell, value); }
-inline int __float_as_int(float value) { return simulation::bit_cast<int>(value); }
-inline float __int_as_float(int value) { return simulation::bit_cast<float>(value); }
