@@ -1,4 +1,7 @@
-"""`ops.verify_attention` on both devices. What only a GPU can show is in test_kernel.py."""
+"""`ops.verify_attention`: its reference, its kernels, and those simulated on a CPU.
+
+What only a GPU can show is in test_kernel.py.
+"""
 
 import dataclasses
 import random
@@ -9,7 +12,24 @@ import pytest
 import torch
 
 from sglang_ddtree import ops
-from tests.cases import FORKED, make_case, tree_mask
+from sglang_ddtree.ops import attention
+from sglang_ddtree.ops.device import has_kernels
+from sglang_ddtree.ops.tuning import MMA, WGMMA
+from tests import simulation
+from tests.cases import FORKED, make_case, on_kernel_path, tree_mask
+
+_KERNELS = ["simulated", *(pytest.param(path, marks=pytest.mark.gpu) for path in (MMA, WGMMA))]
+
+
+@pytest.fixture(params=["cpu", *_KERNELS])
+def device(request, monkeypatch):
+    if request.param in (MMA, WGMMA):
+        with on_kernel_path(request.param):
+            yield "cuda"
+        return
+    if request.param == "simulated":
+        simulation.run_verify_on_cpu(monkeypatch)
+    yield "cpu"
 
 
 def test_reference_equals_plain_attention_over_each_nodes_own_path():
@@ -116,11 +136,19 @@ def test_runs_of_slots_give_the_bits_of_scattered_ones(device, page_size):
     assert torch.equal(case.run(kv_pool=pool, slots=slots), case.run())
 
 
-def test_a_plan_for_one_kind_of_pool_serves_the_other(device):
+@pytest.mark.parametrize("device", _KERNELS, indirect=True)
+def test_a_plan_for_one_kind_of_pool_serves_the_other(device, monkeypatch):
+    monkeypatch.setattr(attention, "plan_verify", lambda *_, **__: pytest.fail("planned again"))
     for fp8_scale in (None, 0.25):
         case = make_case(device, [700, 5], nodes=9, fp8_scale=fp8_scale)
         plan = ops.plan_verify(case.slots, case.prefix_lens, 9, 8, fp8_pool=fp8_scale is None)
+        assert plan is not None
         case.check(case.run(plan=plan))
+
+
+def test_the_reference_needs_no_plan():
+    case = make_case("cpu", [7])
+    assert ops.plan_verify(case.slots, case.prefix_lens, nodes=5, heads=8) is None
 
 
 def test_other_layouts_give_the_same_bits(device):
@@ -191,7 +219,7 @@ def test_values_out_of_range_are_never_silent(device, name, index, value, messag
     case = make_case(device, [20, 300, 20])
     expected = case.expected()
     getattr(case, name)[index] = value
-    if device == "cpu":
+    if not has_kernels(case.q):
         with pytest.raises(ValueError, match=message):
             case.run()
     else:
