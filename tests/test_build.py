@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -82,7 +83,27 @@ def test_ranks_that_compile_at_once_share_one_library(monkeypatch, tmp_path):
     monkeypatch.setenv("SGLANG_DDTREE_CACHE_DIR", str(tmp_path))
     (source := tmp_path / "small" / "bindings.cu").parent.mkdir()
     source.write_text("__global__ void nothing() {}")
-    code = "import pathlib, sglang_ddtree.ops.compiler as c; c.build(120, pathlib.Path.cwd())"
+    code = textwrap.dedent("""
+        import os, pathlib, time
+        from sglang_ddtree.ops import compiler
+
+        here, compile_library = pathlib.Path.cwd(), compiler._compile
+
+        def counted(*arguments):
+            (here / f"{os.getpid()}.compiled").touch()
+            time.sleep(1)  # the others arrive meanwhile
+            compile_library(*arguments)
+
+        compiler._compile = counted
+        # Imports take seconds, and not the same for each rank.
+        (here / f"{os.getpid()}.ready").touch()
+        deadline = time.monotonic() + 300
+        while len(list(here.glob("*.ready"))) < 3:
+            assert time.monotonic() < deadline, "a rank never started"
+            time.sleep(0.01)
+        assert compiler.build(120, here).exists()
+    """)
     ranks = [subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) for _ in range(3)]
     assert [rank.wait() for rank in ranks] == [0, 0, 0]
+    assert len(list(tmp_path.glob("*.compiled"))) == 1
     assert len(list(tmp_path.rglob("*.so"))) == 1
