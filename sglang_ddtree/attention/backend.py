@@ -13,9 +13,10 @@ from sglang.srt.models.deepseek_common.attention_backend_handler import (
 
 from sglang_ddtree import ops
 from sglang_ddtree.attention import support
-from sglang_ddtree.attention.step import Step, snapshot_slots
+from sglang_ddtree.attention.step import Step, prefill_steps, snapshot_slots
 from sglang_ddtree.attention.tree_mask import TreeMask
 from sglang_ddtree.compat.installed import seams
+from sglang_ddtree.ops.checks import KEY_DIM
 from sglang_ddtree.ops.device import gpu
 
 # FlashInfer's prefill is the faster, and is built for these query-key and value sizes.
@@ -27,6 +28,10 @@ def is_tree_step(mode: Any) -> bool:
     return mode.is_decode_or_idle() or mode.is_target_verify() or mode.is_draft_extend_v2()
 
 
+def attention_layers(runner: Any) -> list[Any]:
+    return [layer for layer in runner.model.modules() if isinstance(layer, RadixAttention)]
+
+
 def kv_scale(layer: Any) -> float:
     return 1.0 if layer.k_scale is None else layer.k_scale_float
 
@@ -34,10 +39,11 @@ def kv_scale(layer: Any) -> float:
 class DDTreeAttnBackend(TritonAttnBackend):
     def __init__(self, runner: Any, skip_prefill: bool = False) -> None:
         super().__init__(runner, skip_prefill)
-        layers = [layer for layer in runner.model.modules() if isinstance(layer, RadixAttention)]
+        layers = attention_layers(runner)
         self._check_runner(runner, layers)
 
         self.step: Step | None = None
+        self._prefill_steps: list[Step] = []
         self.fp8_pool = runner.kv_cache_dtype == torch.float8_e4m3fn
         self._slots = self.req_to_token[:0]
         self._mask: TreeMask | None = None
@@ -70,10 +76,12 @@ class DDTreeAttnBackend(TritonAttnBackend):
         gpu(self.req_to_token.device)  # compiles now, so that a failure stops start-up
 
     def _create_prefill(self, runner: Any) -> tuple[str, Any]:
+        if self.skip_prefill or not self.use_mla:
+            return "triton", super()
         config = runner.model_config
         head_dims = (config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim)
         # Of SGLang's prefill paths, only Triton's absorbed one applies KV scales.
-        if self.skip_prefill or self._has_kv_scales or head_dims != _FLASHINFER_HEAD_DIMS:
+        if self._has_kv_scales or head_dims != _FLASHINFER_HEAD_DIMS:
             return "triton", super()
         from sglang.srt.layers.attention.flashinfer_mla_backend import FlashInferMLAAttnBackend
 
@@ -92,6 +100,8 @@ class DDTreeAttnBackend(TritonAttnBackend):
         attention.current_attention_backend = self._prefill_name
         if self._has_kv_scales:
             return AttnForwardMethod.MLA
+        if self.fp8_pool:  # even a short prefix is gathered and expanded, in one pass for all
+            attention.chunked_prefix_cache_threshold = 0
         return AttentionBackendRegistry.get_handler(self._prefill_name)(attention, batch)
 
     # Once a pass. Everything that depends on lengths is done on the device, inside the graph.
@@ -109,6 +119,7 @@ class DDTreeAttnBackend(TritonAttnBackend):
             self.init_forward_metadata_in_graph(forward_batch)
         else:
             self._prefill.init_forward_metadata(forward_batch)
+            self._prefill_steps = []
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
         if not is_tree_step(forward_batch.forward_mode):
@@ -140,7 +151,20 @@ class DDTreeAttnBackend(TritonAttnBackend):
             lens = (lens - nodes).clamp_(min=0)
         shared = self._slots[:batch_size] if batch_size <= len(self._slots) else None
         slots = snapshot_slots(self.req_to_token, forward_batch, out=shared)
-        self.step = Step.create(slots, lens, nodes, self.num_head, mask, fp8_pool=self.fp8_pool)
+        self.step = self.plan_step(slots, lens, nodes, mask)
+
+    def plan_step(
+        self,
+        slots: torch.Tensor,
+        prefix_lens: torch.Tensor,
+        nodes: int,
+        mask: torch.Tensor | None,
+        branches: int | None = None,
+    ) -> Step:
+        plan = None
+        if self.use_mla:
+            plan = ops.plan_verify(slots, prefix_lens, nodes, self.num_head, fp8_pool=self.fp8_pool)
+        return Step(slots, prefix_lens, nodes, mask, plan, branches)
 
     def init_mha_chunk_metadata(self, *args: Any, **kwargs: Any) -> None:
         self._prefill.init_mha_chunk_metadata(*args, **kwargs)
@@ -157,9 +181,45 @@ class DDTreeAttnBackend(TritonAttnBackend):
         save_kv_cache: bool = True,
         **kwargs: Any,
     ) -> torch.Tensor:
-        is_ours = is_tree_step(forward_batch.forward_mode)
-        forward = self.forward_decode if is_ours else self._prefill.forward_extend
+        if is_tree_step(forward_batch.forward_mode):
+            forward = self.forward_decode
+        elif self._prefills_on_kernel(layer, forward_batch):
+            forward = self._prefill_by_request
+        else:
+            forward = self._prefill.forward_extend
         return forward(q, k, v, layer, forward_batch, save_kv_cache, **kwargs)
+
+    def _prefills_on_kernel(self, layer: Any, batch: Any) -> bool:
+        """Whether this layer would have SGLang's absorbed prefill read an fp8 pool.
+
+        Triton would round the queries and the softmax's weights to e4m3, and FlashInfer would
+        widen the whole pool, in every layer.
+        """
+        if not (self.fp8_pool and layer.qk_head_dim == KEY_DIM):
+            return False
+        return self._prefill_name == "flashinfer" or any(batch.extend_prefix_lens_cpu)
+
+    @torch.compiler.disable
+    def _prefill_by_request(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        layer: Any,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        q_rope: torch.Tensor | None = None,
+        k_rope: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if save_kv_cache:
+            self._store(k, k_rope, v, layer, forward_batch)
+        if not self._prefill_steps:
+            self._prefill_steps = prefill_steps(self.req_to_token, forward_batch)
+        out, first = q.new_zeros(len(q), layer.tp_q_head_num * layer.v_head_dim), 0
+        for step in self._prefill_steps:  # a graph's padding may follow the last
+            own = slice(first, first := first + step.nodes)
+            out[own] = self._attend(step, q[own], None if q_rope is None else q_rope[own], layer)
+        return out
 
     @torch.compiler.disable
     def forward_decode(

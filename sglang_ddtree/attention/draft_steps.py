@@ -1,11 +1,11 @@
-"""Attention for the decoding steps of an EAGLE drafter that has MLA layers."""
+"""Attention for the decoding steps of an EAGLE drafter."""
 
 from typing import Any
 
 import torch
 
 from sglang_ddtree.attention.backend import DDTreeAttnBackend
-from sglang_ddtree.attention.step import Step, snapshot_slots
+from sglang_ddtree.attention.step import snapshot_slots
 
 
 class DraftStepsBackend:
@@ -46,8 +46,6 @@ class DraftStepsBackend:
         for step, backend in enumerate(self.attn_backends):
             nodes = self._topk * (step + 1)
             mask = self._mask[:nodes, :nodes].expand(batch, -1, -1).contiguous()
-            backend.step = Step.create(
-                slots, lens, nodes, backend.num_head, mask, self._topk, backend.fp8_pool
-            )
+            backend.step = backend.plan_step(slots, lens, nodes, mask, self._topk)
 
     init_forward_metadata = init_forward_metadata_in_graph

@@ -7,11 +7,13 @@ from typing import Any
 from sglang.srt.layers.attention.triton_backend import TritonMultiStepDraftBackend
 from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry
 from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
+from sglang.srt.speculative.spec_utils import resolve_draft_decode_window
 
 from sglang_ddtree.attention import support
 from sglang_ddtree.attention.backend import DDTreeAttnBackend
 from sglang_ddtree.attention.draft_steps import DraftStepsBackend
-from sglang_ddtree.attention.gqa_drafter import GqaDrafterBackend
+from sglang_ddtree.attention.gqa_drafter import GqaDrafterBackend, drafter_obstacle
+from sglang_ddtree.attention.triton_plain import PlainTritonBackend
 from sglang_ddtree.attention.triton_tree import TritonTreeBackend
 from sglang_ddtree.compat import hooks, requests
 from sglang_ddtree.compat.cpu.backend import CpuAttnBackend
@@ -25,7 +27,7 @@ logger = logging.getLogger(__name__)
 _paths: dict[str, dict[str, str]] = {}
 
 
-def create_backend(runner: Any) -> DDTreeAttnBackend | GqaDrafterBackend:
+def create_backend(runner: Any) -> DDTreeAttnBackend | PlainTritonBackend:
     _install_hooks(runner)
     backend = _backend_class(runner)(runner)
     role = "drafter" if runner.is_draft_worker else "target"
@@ -39,13 +41,17 @@ def create_backend(runner: Any) -> DDTreeAttnBackend | GqaDrafterBackend:
     return backend
 
 
-def _backend_class(runner: Any) -> type[DDTreeAttnBackend | GqaDrafterBackend]:
+def _backend_class(runner: Any) -> type[DDTreeAttnBackend | PlainTritonBackend]:
     if runner.device == "cpu":
         return CpuAttnBackend
     if support.kernel_obstacle(runner.model_config) is None:
         return DDTreeAttnBackend
-    # Without DDTREE, such a target was handed to Triton when the arguments were resolved.
-    return GqaDrafterBackend if runner.is_draft_worker else TritonTreeBackend
+    if not runner.is_draft_worker:  # without DDTREE, the arguments have handed it to Triton
+        return TritonTreeBackend
+    if obstacle := drafter_obstacle(runner):
+        logger.warning("ddtree: the drafter has %s, so its keys are not split.", obstacle)
+        return PlainTritonBackend
+    return GqaDrafterBackend
 
 
 def _install_hooks(runner: Any) -> None:
@@ -79,7 +85,9 @@ def _add_draft_backend(
         backend_class = _backend_class(runner)
         if not stamps_children:
             return BACKEND, backend_class(runner)
-        if issubclass(backend_class, DDTreeAttnBackend):
+        # Only SGLang's own steps keep a few first tokens beside a window.
+        streams = backend_class is GqaDrafterBackend and any(resolve_draft_decode_window(runner))
+        if issubclass(backend_class, DDTreeAttnBackend) and not streams:
             return BACKEND, DraftStepsBackend(backend_class, runner, topk, steps)
         return "triton", TritonMultiStepDraftBackend(runner, topk, steps)
 

@@ -1,70 +1,69 @@
-"""SGLang's Triton backend for drafters that have no MLA layers, fitted to long contexts."""
+"""The backend for drafters that have no MLA layers: split-KV steps, and Triton's prefill."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
-from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
-from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.models.deepseek_common.attention_backend_handler import handle_attention_triton
+from sglang.srt.layers.radix_attention import AttentionType
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc, MHATokenToKVPool
 
-_BLOCK_KV_SPLITS = 32
+from sglang_ddtree.attention.backend import DDTreeAttnBackend, attention_layers, kv_scale
+from sglang_ddtree.attention.pools import row_buffers
+from sglang_ddtree.attention.step import Step
+from sglang_ddtree.ops import gqa
 
 
-class GqaDrafterBackend(TritonAttnBackend):
-    """Triton's extend kernel walks the whole prefix in one block. But the tokens of a DFlash block
-    all see the same keys, so they can go through its split-KV decode kernel as extra heads.
+def drafter_obstacle(runner: Any) -> str | None:
+    """Why the kernel cannot serve this drafter, if it cannot."""
+    pool = runner.token_to_kv_pool
+    if not isinstance(pool, MHATokenToKVPool) or row_buffers(pool) is None:
+        return f"a KV pool of another layout ({type(pool).__name__})"
+    if pool.head_dim != pool.v_head_dim or pool.head_dim > gqa.MAX_HEAD_DIM:
+        return f"keys of {pool.head_dim} and values of {pool.v_head_dim}"
+    for layer in attention_layers(runner):
+        if layer.logit_cap or layer.use_irope or layer.xai_temperature_len > 0:
+            return "logit caps, chunked attention or an attention temperature"
+    return None
+
+
+def attend_grouped(
+    step: Step, q: torch.Tensor, layer: Any, pool: Any, sinks: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Attends [tokens, H x D] queries of one of SGLang's GQA layers, whose KV is in the pool."""
+    window = layer.sliding_window_size
+    described = gqa.GqaLayer(
+        pool.get_key_buffer(layer.layer_id),
+        pool.get_value_buffer(layer.layer_id),
+        sm_scale=layer.scaling * kv_scale(layer),
+        v_scale=1.0 if layer.v_scale is None else layer.v_scale_float,
+        window=window if window > 0 else None,
+        sinks=sinks,
+    )
+    mask = step.mask
+    if mask is None:
+        is_causal = layer.attn_type != AttentionType.ENCODER_ONLY
+        mask = step.block_mask(is_causal)
+    by_node = step.to_nodes(q.reshape(len(q), layer.tp_q_head_num, -1))
+    out = gqa.attend(by_node, described, step.slots, step.prefix_lens, mask, step.branches or 1)
+    return step.to_tokens(out, len(q))
+
+
+class GqaDrafterBackend(DDTreeAttnBackend):
+    """Attends a DFlash block, or an EAGLE drafter's steps, in full and in sliding layers alike.
+
+    SGLang's Triton kernel for these walks the whole prefix in one block, and rounds the queries to
+    the dtype of an fp8 pool.
     """
 
-    def __init__(self, runner: Any) -> None:
-        super().__init__(runner)
-        self._block = self.target_verify_num_tokens_per_req
-        self._decodes_blocks = runner.spec_algorithm.is_dflash() and all(
-            layer.attn_type == AttentionType.ENCODER_ONLY and layer.sliding_window_size == -1
-            for layer in runner.model.modules()
-            if isinstance(layer, RadixAttention)
-        )
-        if self._decodes_blocks:
-            self.num_head *= self._block
-            self.max_kv_splits = _BLOCK_KV_SPLITS
+    def _check_runner(self, runner: Any, layers: list[Any]) -> None:
+        """Nothing to check: the factory has asked `drafter_obstacle`."""
 
     def describe(self) -> dict[str, str]:
-        return {"decode": "triton (split KV)" if self._decodes_blocks else "triton"}
+        return {"decode": "triton (split KV)"}
 
-    def choose_mla_method(self, attention: Any, batch: Any) -> Any:
-        """Reached by an MLA drafter whose sizes do not fit the kernel."""
-        attention.current_attention_backend = "triton"
-        return handle_attention_triton(attention, batch)
+    def _prefills_on_kernel(self, layer: Any, batch: Any) -> bool:
+        return self.fp8_pool and any(batch.extend_prefix_lens_cpu)
 
-    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        # The parent lists a context's slots for each token, though only each request needs one.
-        width = self.req_to_token.shape[1]
-        slots = torch.zeros(max_bs * width, dtype=torch.int64, device=self.device)
-        rows = max_bs if self._decodes_blocks else max_num_tokens
-        super().init_cuda_graph_state(max_bs, rows, kv_indices_buf=slots)
-
-    def _is_block(self, batch: Any) -> bool:
-        return self._decodes_blocks and batch.forward_mode.is_target_verify()
-
-    def _as_decode(self, batch: Any) -> Any:
-        if not self._is_block(batch):
-            return batch
-        changes = {
-            "forward_mode": ForwardMode.DECODE,
-            "spec_info": None,
-            "seq_lens": batch.seq_lens + self._block,
-            "seq_lens_sum": batch.batch_size * self.req_to_token.shape[1],  # only sizes a buffer
-        }
-        return SimpleNamespace(**{**vars(batch), **changes})
-
-    def init_forward_metadata(self, forward_batch: Any) -> None:
-        super().init_forward_metadata(self._as_decode(forward_batch))
-
-    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
-        super().init_forward_metadata_out_graph(self._as_decode(forward_batch), in_capture)
-
-    def forward_extend(
+    def forward_decode(  # type: ignore[override]
         self,
         q: torch.Tensor,
         k: torch.Tensor,
@@ -72,32 +71,20 @@ class GqaDrafterBackend(TritonAttnBackend):
         layer: Any,
         forward_batch: Any,
         save_kv_cache: bool = True,
-        **kwargs: Any,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        if not self._is_block(forward_batch):
-            return super().forward_extend(q, k, v, layer, forward_batch, save_kv_cache, **kwargs)
-        # The kernel wants the query heads of one KV head side by side.
-        kv_heads = layer.tp_k_head_num
-        q = q.unflatten(0, (-1, self._block)).flatten(2).unflatten(2, (kv_heads, -1))
-        out = self.forward_decode(
-            q.transpose(1, 2),
-            k,
-            v,
-            _WithHeads(layer, layer.tp_q_head_num * self._block),
-            forward_batch,
-            save_kv_cache,
-            **kwargs,
-        )
-        out = out.view(len(q), kv_heads, self._block, -1).transpose(1, 2)
-        return out.flatten(2).flatten(0, 1)
+        if save_kv_cache:
+            self._store(k, None, v, layer, forward_batch)
+        assert self.step is not None, "SGLang ran a layer before init_forward_metadata"
+        return attend_grouped(self.step, q, layer, self.token_to_kv_pool, sinks)
 
+    def _store(
+        self, k: torch.Tensor, k_rope: torch.Tensor | None, v: torch.Tensor, layer: Any, batch: Any
+    ) -> None:
+        where = KVWriteLoc.for_batch(batch)
+        self.token_to_kv_pool.set_kv_buffer(layer, where, k, v, layer.k_scale, layer.v_scale)
 
-class _WithHeads:
-    """A layer that reports another number of query heads."""
-
-    def __init__(self, layer: Any, heads: int) -> None:
-        self._layer = layer
-        self.tp_q_head_num = heads
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name)
+    def _attend(
+        self, step: Step, q: torch.Tensor, q_rope: torch.Tensor | None, layer: Any
+    ) -> torch.Tensor:
+        return attend_grouped(step, q, layer, self.token_to_kv_pool)

@@ -1,11 +1,10 @@
 """One forward pass's attention inputs, shared by all of its layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from sglang_ddtree import ops
 from sglang_ddtree.ops.plan import VerifyPlan
 
 
@@ -14,23 +13,22 @@ class Step:
     slots: torch.Tensor
     prefix_lens: torch.Tensor
     nodes: int
-    mask: torch.Tensor | None
-    plan: VerifyPlan | None
-    new_nodes: int  # the last nodes, which this pass computes; fewer only in EAGLE's later steps
+    mask: torch.Tensor | None = None
+    plan: VerifyPlan | None = None
+    branches: int | None = None  # the nodes at each depth, in an EAGLE drafter's steps
+    _block_masks: dict[bool, torch.Tensor] = field(default_factory=dict)
 
-    @classmethod
-    def create(
-        cls,
-        slots: torch.Tensor,
-        prefix_lens: torch.Tensor,
-        nodes: int,
-        heads: int,
-        mask: torch.Tensor | None = None,
-        new_nodes: int | None = None,
-        fp8_pool: bool = False,
-    ) -> "Step":
-        plan = ops.plan_verify(slots, prefix_lens, nodes, heads, fp8_pool=fp8_pool)
-        return cls(slots, prefix_lens, nodes, mask, plan, new_nodes or nodes)
+    @property
+    def new_nodes(self) -> int:
+        """The last nodes, which this pass computes."""
+        return self.branches or self.nodes
+
+    def block_mask(self, is_causal: bool) -> torch.Tensor:
+        """[B, N, N] for nodes in a row, which see the earlier ones or all."""
+        if is_causal not in self._block_masks:
+            mask = self.slots.new_ones(self.nodes, self.nodes, dtype=torch.bool)
+            self._block_masks[is_causal] = mask.tril() if is_causal else mask
+        return self._block_masks[is_causal].expand(len(self.slots), -1, -1)
 
     @property
     def tokens(self) -> int:
@@ -56,3 +54,10 @@ def snapshot_slots(
 ) -> torch.Tensor:
     """A copy, because the overlap scheduler may rewrite the table while the layers still run."""
     return torch.index_select(table, 0, batch.req_pool_indices[: batch.batch_size], out=out)
+
+
+def prefill_steps(table: torch.Tensor, batch: Any) -> list[Step]:
+    """A prefill as one chain for each request. They have no plans, whose scratch would add up."""
+    prefixes, lengths = batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu
+    slots = snapshot_slots(table[:, : max(prefixes) + max(lengths)], batch)
+    return list(map(Step, slots.split(1), batch.extend_prefix_lens.split(1), lengths))

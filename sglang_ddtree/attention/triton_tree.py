@@ -1,15 +1,17 @@
 """SGLang's Triton backend, verifying DDTree's trees for targets that our kernel does not fit."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-from sglang_ddtree.attention.gqa_drafter import GqaDrafterBackend
 from sglang_ddtree.attention.tree_mask import TreeMask
+from sglang_ddtree.attention.triton_plain import PlainTritonBackend
 from sglang_ddtree.compat.installed import seams
 
 
-class TritonTreeBackend(GqaDrafterBackend):
+class TritonTreeBackend(PlainTritonBackend):
     """Triton wants an N x (prefix + N) mask for each request, end to end, but reads only the nodes'
     columns. So just those are written, and the cost does not grow with the context."""
 
@@ -20,7 +22,6 @@ class TritonTreeBackend(GqaDrafterBackend):
         max_batch = seams.max_graph_batch(runner.req_to_token_pool.size)
         self._trees = TreeMask(max_batch, self.num_draft_tokens, self.device)
         self._node = torch.arange(self.num_draft_tokens, device=self.device)
-        self._block = 1
         self._has_graph_state = False
 
     def prepare_for_widths(self, max_batch: int, max_tokens: int) -> None:
@@ -32,15 +33,26 @@ class TritonTreeBackend(GqaDrafterBackend):
             super().init_cuda_graph_state(max_bs, max_num_tokens)
         self._has_graph_state = True
 
-    def _is_block(self, batch: Any) -> bool:
+    def _is_root(self, batch: Any) -> bool:
         """A lone root goes through the decode kernel, which splits the prefix."""
         return batch.forward_mode.is_target_verify() and batch.spec_info.draft_token_num == 1
 
     def _has_trees(self, batch: Any) -> bool:
-        return batch.forward_mode.is_target_verify() and not self._is_block(batch)
+        return batch.forward_mode.is_target_verify() and not self._is_root(batch)
+
+    def _as_decode(self, batch: Any) -> Any:
+        if not self._is_root(batch):
+            return batch
+        changes = {
+            "forward_mode": ForwardMode.DECODE,
+            "spec_info": None,
+            "seq_lens": batch.seq_lens + 1,
+            "seq_lens_sum": batch.batch_size * self.req_to_token.shape[1],  # only sizes a buffer
+        }
+        return SimpleNamespace(**{**vars(batch), **changes})
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
-        super().init_forward_metadata(forward_batch)
+        super().init_forward_metadata(self._as_decode(forward_batch))
         if self._has_trees(forward_batch):
             nodes, metadata = forward_batch.spec_info.draft_token_num, self.forward_metadata
             columns = len(metadata.kv_indices) + forward_batch.batch_size * nodes
@@ -48,9 +60,22 @@ class TritonTreeBackend(GqaDrafterBackend):
             self._write_trees(metadata.custom_mask, forward_batch)
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
-        super().init_forward_metadata_out_graph(forward_batch, in_capture)
+        super().init_forward_metadata_out_graph(self._as_decode(forward_batch), in_capture)
         if self._has_trees(forward_batch):
             self._write_trees(self._verify_mask.buffer, forward_batch)
+
+    def forward_extend(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        layer: Any,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        forward = self.forward_decode if self._is_root(forward_batch) else super().forward_extend
+        return forward(q, k, v, layer, forward_batch, save_kv_cache, **kwargs)
 
     def _write_trees(self, wide_mask: torch.Tensor, batch: Any) -> None:
         size, nodes = batch.batch_size, batch.spec_info.draft_token_num

@@ -19,7 +19,7 @@ def tree_attention(
     return torch.einsum("hnk,kd->nhd", scores.softmax(-1).masked_fill(sees_nothing, 0), values)
 
 
-def _live_slots(
+def live_slots(
     slots: torch.Tensor, request: int, prefix_len: int, nodes: int, pool_rows: int
 ) -> torch.Tensor:
     longest = slots.shape[1] - nodes
@@ -50,7 +50,7 @@ def verify_attention(
     nodes = q.shape[1]
     out = q.new_empty(*q.shape[:3], LATENT_DIM)
     for request, prefix_len in enumerate(prefix_lens.tolist()):
-        live = _live_slots(slots, request, prefix_len, nodes, len(kv_pool))
+        live = live_slots(slots, request, prefix_len, nodes, len(kv_pool))
         latents = kv_pool[live].flatten(1).to(precise) * kv_scale
         sees = chain_mask(nodes, q.device) if mask is None else mask[request]
         out[request] = tree_attention(

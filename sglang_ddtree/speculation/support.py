@@ -145,9 +145,9 @@ def _misfit(config: Any, drafter: Any, target: Any) -> str | None:
 
 def check_runner(runner: Any) -> None:
     """What only the loaded target can tell."""
-    from sglang.srt.layers.radix_attention import RadixAttention
+    from sglang_ddtree.attention.backend import attention_layers
 
-    layers = [layer for layer in runner.model.modules() if isinstance(layer, RadixAttention)]
+    layers = attention_layers(runner)
     if any((layer.sliding_window_size or -1) > 0 or layer.use_irope for layer in layers):
         # Triton places a node's window by its index, not by its depth.
         raise refuse("targets with sliding-window or chunked attention", "Serve another model")

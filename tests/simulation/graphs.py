@@ -19,7 +19,7 @@ _RUNNER = f"{_EXECUTOR}.runner.decode_cuda_graph_runner"
 _KERNELS = [
     "sglang_ddtree.ops.reference.verify_attention",
     "sglang_ddtree.ops.tree_reference.expand",
-    "sglang_ddtree.compat.cpu.backend.CpuAttnBackend._attend_grouped",
+    "sglang_ddtree.ops.gqa.attend_in_torch",
     "triton.runtime.interpreter.GridExecutor.__call__",
 ]
 
