@@ -7,7 +7,14 @@ from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
 
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.errors import UnsupportedError
-from sglang_ddtree.patches import allreduce_fusion, kimi_drafting, symmetric_memory
+from sglang_ddtree.patches import (
+    allreduce_fusion,
+    first_rank_picks,
+    kimi_drafting,
+    memory_reserve,
+    prefix_merge,
+    symmetric_memory,
+)
 from sglang_ddtree.patches.status import State, Status
 
 logger = logging.getLogger(__name__)
@@ -16,6 +23,9 @@ PATCHES = {
     "kimi-drafting": kimi_drafting,
     "symmetric-memory": symmetric_memory,
     "allreduce-fusion": allreduce_fusion,
+    "prefix-merge": prefix_merge,
+    "first-rank-picks": first_rank_picks,
+    "memory-reserve": memory_reserve,
 }
 
 
@@ -37,6 +47,9 @@ def _unwanted(server_args: Any) -> dict[str, str | None]:
         "allreduce-fusion": unless(
             args.flashinfer_allreduce_fusion_backend, "--flashinfer-allreduce-fusion-backend"
         ),
+        "prefix-merge": None if args.device == "cuda" else "FlashInfer does not prefill on a CPU",
+        "first-rank-picks": "there is one rank" if args.tp_size == 1 else None,
+        "memory-reserve": None,
     }
 
 

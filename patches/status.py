@@ -1,13 +1,14 @@
 """What became of a patch."""
 
 from dataclasses import dataclass
-from enum import Enum
+from enum import StrEnum
 
 
-class State(str, Enum):
+class State(StrEnum):
     APPLIED = "applied"
     UPSTREAM = "already upstream"
     NOT_NEEDED = "not needed"
+    LEFT_OUT = "left out"
     REFUSED = "refused"
 
 

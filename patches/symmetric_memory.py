@@ -12,6 +12,7 @@ import torch
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_platform
 
+from sglang_ddtree import peers
 from sglang_ddtree.allreduce import watchdog
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.patches.status import NOT_SM120, State, Status
@@ -29,6 +30,10 @@ def apply() -> Status:
         return NOT_SM120
     from sglang.srt.distributed.device_communicators import torch_symm_mem as module
 
+    # Torch's barrier spins on a compare-and-swap in the peer's memory, and has no timeout.
+    if obstacle := peers.atomics_obstacle():
+        module.TORCH_SYMM_MEM_ALL_REDUCE_MAX_SIZES.pop(_MAJOR, None)  # so SGLang leaves it off too
+        return Status(State.LEFT_OUT, obstacle)
     if _MAJOR in module.TORCH_SYMM_MEM_ALL_REDUCE_MAX_SIZES:
         return Status(State.UPSTREAM, "SGLang has buffer sizes for SM120")
     if not hasattr(torch.ops.symm_mem, "two_shot_all_reduce_"):
@@ -47,6 +52,12 @@ def working_communicator(group: Any) -> Any:
     public = group.torch_symm_mem_comm
     communicator = getattr(public, "two_shot", public)
     return None if communicator is None or communicator.disabled else communicator
+
+
+def release(group: Any) -> None:
+    """Frees the buffer of the communicator that this patch made, if it made one."""
+    if (communicator := getattr(group.torch_symm_mem_comm, "two_shot", None)) is not None:
+        communicator.disabled, communicator.buffer = True, None
 
 
 def _construct(

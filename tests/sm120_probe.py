@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from flashinfer.jit.core import refresh_current_compilation_context
 
-from sglang_ddtree import paths
+from sglang_ddtree import paths, peers
 from sglang_ddtree.compat.cpu import environment
 from tests.gloo_contest import clock, use_our_clock
 
@@ -87,6 +87,7 @@ def present_sm120():
     override_platform(is_sm120=True).install()
     torch.cuda.get_device_capability = lambda device=None: (12, 0)
     torch.cuda.set_device = lambda device: None
+    peers.atomics_obstacle = lambda: None
 
     torch_symm_mem.torch_symm_mem_available = True
     torch_symm_mem.torch_symm_mem = SimpleNamespace(
@@ -187,6 +188,22 @@ def main(rendezvous, rank):
     public = group.torch_symm_mem_comm
     seen["multimem callers see"] = {"disabled": public.disabled, "buffer": public.buffer}
     seen["report"] = dispatch.report()
+
+    def buffers():
+        managers = map(fusion._get_workspace_manager, (True, False))
+        symmetric = group.torch_symm_mem_comm.two_shot.buffer is not None
+        return {"fusion": sum(m.workspace is not None for m in managers), "symmetric": symmetric}
+
+    seen["buffers of winners"] = buffers()
+    dist.all_reduce = lambda *args, **options: (spend("nccl", 1), all_reduce(*args, **options))
+    few = contest.Contest(group.cpu_group, group.device, WIDTH, torch.bfloat16, sizes=(1, 64))
+    dispatch.hold(group, few)
+    fusion.pre_initialize_workspaces(2048, WIDTH, torch.bfloat16)  # as SGLang does, later
+    seen["buffers of losers"] = buffers()
+    seen["after losing"] = {
+        "fuses": gates()["fuses"],
+        "reduces with": reduce_as_on_a_gpu(group, 64),
+    }
     print(json.dumps(seen))
 
 

@@ -1,21 +1,33 @@
 """The patches, against the real SGLang and FlashInfer."""
 
+import functools
 import json
+import math
 import re
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import pytest
+import torch
 from sglang.srt.runtime_context import override_platform
 
+from sglang_ddtree import peers
 from sglang_ddtree.cli import chat
 from sglang_ddtree.doctor import allreduce
 from sglang_ddtree.errors import UnsupportedError
 from sglang_ddtree.ops import compiler
-from sglang_ddtree.patches import allreduce_fusion, kimi_drafting, selection, symmetric_memory
+from sglang_ddtree.patches import (
+    allreduce_fusion,
+    kimi_drafting,
+    prefix_merge,
+    selection,
+    symmetric_memory,
+)
 from sglang_ddtree.patches.status import NOT_SM120, State
 from tests.ranks import run_two
-from tests.servers import ON_GPU, assert_greedy, on
+from tests.servers import assert_greedy, on
+from tests.setups import ON_GPU
 from tests.test_build import needs_nvcc
 
 FUSION = "--tp-size 2 --flashinfer-allreduce-fusion-backend trtllm"
@@ -65,7 +77,7 @@ def test_the_gates_open_once_and_only_for_what_the_contest_has_checked(on_sm120)
     assert on_sm120["before the contest"] == {**opened, "fuses": [], "reduces with": "nccl"}
     assert on_sm120["repeating added hooks"] == 0
     states = [status.partition(":")[0] for status in on_sm120["patches"].values()]
-    assert states == ["not needed", "applied", "applied"]
+    assert states == ["not needed", "applied", "applied", "not needed", "applied", "applied"]
 
 
 def test_fusion_runs_where_it_is_right_and_nothing_is_quicker(on_sm120):
@@ -81,6 +93,49 @@ def test_each_size_takes_its_winner(on_sm120):
     assert list(on_sm120["kernels"].values()) == winners
     assert on_sm120["another width"] == "nccl"
     assert on_sm120["multimem callers see"] == {"disabled": True, "buffer": None}
+
+
+def test_the_buffers_of_a_path_that_wins_nowhere_are_freed(on_sm120):
+    assert on_sm120["buffers of winners"] == {"fusion": 2, "symmetric": True}
+    assert on_sm120["buffers of losers"] == {"fusion": 0, "symmetric": False}
+    assert on_sm120["after losing"] == {"fuses": [], "reduces with": "nccl"}
+
+
+def test_symmetric_memory_is_left_out_unless_every_pair_has_atomics(monkeypatch):
+    from sglang.srt.distributed.device_communicators import torch_symm_mem
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(peers, "has_native_atomics", lambda *pair: pair != (5, 2))
+    with override_platform(is_sm120=True):
+        status = symmetric_memory.apply.__wrapped__()
+        assert str(status) == "left out: 1 of 56 pairs of GPUs lack peer atomics, such as (5, 2)"
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        assert "no second GPU" in symmetric_memory.apply.__wrapped__().reason
+    assert 12 not in torch_symm_mem.TORCH_SYMM_MEM_ALL_REDUCE_MAX_SIZES  # so SGLang leaves it off
+
+
+@pytest.mark.parametrize("returned_base", [2, math.e])
+@pytest.mark.parametrize("merged_base", [2, math.e])
+def test_prefix_chunks_weigh_rightly_whichever_side_is_mended(
+    returned_base, merged_base, monkeypatch
+):
+    layer = SimpleNamespace(scaling=0.1, head_dim=192)
+
+    def attend(runner, q, k, v, layer, batch):
+        scores = torch.einsum("qhd,khd->qhk", q, k) * layer.scaling
+        out = torch.einsum("qhk,khd->qhd", scores.softmax(-1), v)
+        return out, scores.logsumexp(-1) / math.log(returned_base)
+
+    def merge(out, lse, other_out, other_lse):
+        share = torch.sigmoid((lse - other_lse) * math.log(merged_base))[..., None]
+        return share * out + (1 - share) * other_out, None
+
+    monkeypatch.setattr(prefix_merge, "_merge_state", lambda: merge)
+    torch.manual_seed(0)
+    q, k, v = torch.randn(1, 2, 192), torch.randn(40, 2, 192), torch.randn(40, 2, 128)
+    patched = functools.partial(prefix_merge.Rescaler().forward, attend, None, q)
+    own, prefix = (patched(k[keys], v[keys], layer, None) for keys in (slice(1), slice(1, 40)))
+    torch.testing.assert_close(merge(*own, *prefix)[0], attend(None, q, k, v, layer, None)[0])
 
 
 def test_nothing_is_patched_on_another_gpu():

@@ -1,4 +1,4 @@
-"""Holds the contest before SGLang captures its graphs, and makes SGLang follow the routes.
+"""Holds the contest before SGLang sizes its KV pool, and makes SGLang follow the routes.
 
 Until then, and for tensors or groups that the contest did not cover, the patched paths stay unused.
 """
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_parallel
 
-from sglang_ddtree.allreduce import entrants, watchdog
+from sglang_ddtree.allreduce import buffers, entrants, watchdog
 from sglang_ddtree.allreduce.contest import Contest
 from sglang_ddtree.allreduce.entrants import CUSTOM, FLASHINFER, FUSED, NCCL, PCIE, SYMMETRIC
 from sglang_ddtree.allreduce.routes import Routes, table
@@ -32,7 +32,7 @@ class Dispatch:
         self._is_contesting = False
 
     def install_hooks(self) -> None:
-        hooks.wrap("sglang.srt.model_executor.runner.base_runner.BaseRunner.warmup", self._start)
+        hooks.wrap("sglang.srt.managers.scheduler.Scheduler.init_memory_pools", self._start)
         hooks.wrap(f"{_GROUP}._can_use_flashinfer_allreduce", self._may_use_flashinfer)
         hooks.wrap(f"{_GROUP}._resolve_outplace_all_reduce_method", self._method)
         hooks.wrap(f"{_GROUP}._all_reduce_out_place", self._run)
@@ -46,12 +46,13 @@ class Dispatch:
     def report(self) -> dict[str, Any]:
         return {name: routes.rows() for name, routes in self._routes.items()}
 
-    def _start(self, original: Callable[[Any], None], graph_runner: Any) -> None:
-        original(graph_runner)  # makes the workspaces
-        runner = graph_runner.model_runner
-        if self._contest is None:
-            group, width = get_parallel().tp_group, runner.model_config.hidden_size
-            self.hold(group, Contest(group.cpu_group, group.device, width, runner.dtype))
+    def _start(self, original: Callable[[Any], None], scheduler: Any) -> None:
+        """The pool then takes the memory of the paths that lose."""
+        runner, group = scheduler.tp_worker.model_runner, get_parallel().tp_group
+        buffers.allocate(runner)
+        width = runner.model_config.hidden_size
+        self.hold(group, Contest(group.cpu_group, group.device, width, runner.dtype))
+        original(scheduler)
 
     @torch.no_grad()
     def hold(self, group: Any, contest: Contest) -> None:
@@ -60,8 +61,11 @@ class Dispatch:
         plain = self._routes["plain"] = contest.hold(baseline, rivals, lambda total, _: [total])
         add_norm = entrants.AddNorm(contest.width, contest.dtype, contest.device)
         unfused = add_norm.unfused([baseline, *rivals], plain)
-        self._routes["with_norm"] = contest.hold(unfused, add_norm.fused(group), add_norm.expected)
+        fused = add_norm.fused(group)
+        self._routes["with_norm"] = contest.hold(unfused, fused, add_norm.expected)
         self._is_contesting = False
+        winners = {row["used"] for rows in self.report().values() for row in rows}
+        buffers.release(group, {path.name for path in (*rivals, *fused)} - winners)
         torch.cuda.empty_cache()
         if group.rank_in_group == 0:
             for name, rows in self.report().items():

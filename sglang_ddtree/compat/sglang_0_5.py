@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from sglang.srt.layers.dp_attention import get_dp_tp_group
 from sglang.srt.layers.logprob_processor import compute_spec_logprobs
 from sglang.srt.layers.moe import utils as moe
 from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mha
@@ -162,6 +163,15 @@ class ChainRoot:
             )
         if self._batch.return_logprob:
             write_logprobs(self._batch, output, output.next_token_logits, picks)
+
+
+def broadcast_greedy_eagle_picks() -> None:
+    """Makes ranks share what an EAGLE step accepts. This release does so only when it samples."""
+
+    def verify(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        return [get_dp_tp_group().broadcast(part) for part in original(*arguments, **named)]
+
+    hooks.wrap("sglang.srt.speculative.eagle_utils.verify_tree_greedy_func", verify)
 
 
 def eagle_verify_options(worker: Any, barrier: Barrier) -> dict[str, Any]:

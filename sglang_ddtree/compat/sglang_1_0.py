@@ -163,6 +163,10 @@ class ChainRoot:
         self._step.commit(accept, logits_output=output)
 
 
+def broadcast_greedy_eagle_picks() -> None:
+    """This release does so itself."""
+
+
 def eagle_verify_options(worker: Any, barrier: Barrier) -> dict[str, Any]:
     return {
         "speculative_runtime_hooks": worker._speculative_runtime_hooks,

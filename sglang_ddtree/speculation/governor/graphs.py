@@ -1,6 +1,5 @@
 """The target's CUDA graphs at every width, all captured at start-up."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +7,9 @@ import torch
 from sglang.srt.model_executor.runner.base_cuda_graph_runner import get_batch_sizes_to_capture
 
 from sglang_ddtree.compat import hooks
-from sglang_ddtree.speculation.governor.ladder import OFF, Ladder
+from sglang_ddtree.speculation.governor.ladder import Ladder
 
 _EXECUTOR = "sglang.srt.model_executor"
-# A graph copies its requests' rows of the slot table: this allows 256 at Kimi's context.
-_SLOT_BYTES = 260 * 2**20
 
 
 class LadderGraphs:
@@ -22,12 +19,8 @@ class LadderGraphs:
         self._ladder, self._runner = ladder, runner
         self._graphs: dict[int, Any] = {}
         self._features: torch.Tensor | None = None
-        batch_sizes = functools.partial(get_batch_sizes_to_capture, runner)
-        sizes = batch_sizes()[0]
         row_bytes = runner.req_to_token_pool.req_to_token[0].nbytes
-        most_when_off = max(_SLOT_BYTES // row_bytes, ladder.max_batch)
-        self._sizes = {width: ladder.graph_sizes(width, sizes) for width in ladder.widths}
-        self._sizes[OFF] = [size for size in sizes if size <= most_when_off] or sizes[:1]
+        self._sizes = ladder.graphs(get_batch_sizes_to_capture(runner)[0], row_bytes)
         self.max_batch = max(sizes[-1] for sizes in self._sizes.values())
         self._max_tokens = max(width * sizes[-1] for width, sizes in self._sizes.items())
 

@@ -8,6 +8,8 @@ AUTO = 0  # as a forced width: none
 DEFAULT_MAX_BATCH = 128
 # Bounds the logits and the graphs' memory, near what SGLang's 48 requests of 33 nodes take.
 _TOKENS_A_STEP = 2048
+# A graph copies its requests' rows of the slot table: this allows 256 at Kimi's context.
+_SLOT_BYTES = 260 * 2**20
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,14 @@ class Ladder:
 
     def allowed(self, requests: int) -> tuple[int, ...]:
         return (OFF, *(width for width in self.widths[1:] if requests <= self.batch_limit(width)))
+
+    def graphs(self, sizes: list[int], slot_row_bytes: int) -> dict[int, list[int]]:
+        """The batch sizes to capture at each width, out of SGLang's."""
+        most_when_off = max(_SLOT_BYTES // slot_row_bytes, self.max_batch)
+        when_off = [size for size in sizes if size <= most_when_off] or sizes[:1]
+        return {OFF: when_off} | {
+            width: self.graph_sizes(width, sizes) for width in self.widths[1:]
+        }
 
     def graph_sizes(self, width: int, sizes: list[int]) -> list[int]:
         """Of SGLang's batch sizes, about four to an octave, since every width needs its own."""

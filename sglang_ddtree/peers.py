@@ -1,0 +1,29 @@
+"""What the CUDA driver says of the links between this machine's GPUs."""
+
+import itertools
+
+import torch
+
+
+def has_native_atomics(source: int, target: int) -> bool:
+    from cuda.bindings import runtime
+
+    attribute = runtime.cudaDeviceP2PAttr.cudaDevP2PAttrNativeAtomicSupported
+    error, supported = runtime.cudaDeviceGetP2PAttribute(attribute, source, target)
+    if error != runtime.cudaError_t.cudaSuccess:
+        raise RuntimeError(
+            f"CUDA cannot tell whether GPU {source} has atomics on {target}: {error}"
+        )
+    return bool(supported)
+
+
+def atomics_obstacle() -> str | None:
+    """Why a GPU cannot be trusted to do atomics on every other one's memory, if it cannot."""
+    pairs = list(itertools.permutations(range(torch.cuda.device_count()), 2))
+    if not pairs:
+        return "this process sees no second GPU, so peer atomics cannot be confirmed"
+    if lacking := [pair for pair in pairs if not has_native_atomics(*pair)]:
+        return (
+            f"{len(lacking)} of {len(pairs)} pairs of GPUs lack peer atomics, such as {lacking[0]}"
+        )
+    return None
