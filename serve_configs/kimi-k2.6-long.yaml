@@ -10,16 +10,17 @@ tp-size: 8
 attention-backend: ddtree
 
 kv-cache-dtype: fp8_e4m3  # every card holds the whole cache, and 256k tokens do not fit in bf16
-mem-fraction-static: 0.94  # the weights alone take three quarters of a card
+mem-fraction-static: 0.97  # an upper bound: the pool also leaves what the largest load needs
 max-running-requests: 16  # few long contexts fit, and fewer graphs leave the pool more room
 chunked-prefill-size: 8192  # bounds the activations
 disable-prefill-cuda-graph: true  # their memory is worth more as KV
 
 # Each path is checked and timed at start-up, and used only where it is right and fastest.
-enable-torch-symm-mem: true
-# Fusion is left out: its buffers would cost 50k tokens.
+enable-torch-symm-mem: true  # left out unless every pair of cards has peer atomics
+# Fusion is left out: wherever it won, its buffers would cost 50k tokens.
 
 speculative-algorithm: DDTREE
 speculative-draft-model-path: nvidia/Kimi-K2.6-DFlash  # z-lab/Kimi-K2.6-DFlash is gated
+speculative-draft-window-size: 4096  # the length at which NVIDIA trains and tests this drafter
 speculative-ddtree-budget: 16  # a wider tree wakes half of the experts, and grows every all-reduce
 ddtree-governor: auto

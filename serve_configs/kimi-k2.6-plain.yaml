@@ -9,11 +9,12 @@ device: cuda
 tp-size: 8
 attention-backend: ddtree
 
-mem-fraction-static: 0.92  # leaves room for fusion's 1.9 GB of buffers
-cuda-graph-max-bs-decode: 64  # a row of logits takes 655 kB
+mem-fraction-static: 0.97  # an upper bound: the pool also leaves what the largest load needs
+max-running-requests: 128  # each may take 9 MB outside the pool
+cuda-graph-max-bs-decode: 128
 chunked-prefill-size: 8192  # bounds the activations
 disable-prefill-cuda-graph: true  # their memory is worth more as KV
 
 # Each path is checked and timed at start-up, and used only where it is right and fastest.
-enable-torch-symm-mem: true
+enable-torch-symm-mem: true  # left out unless every pair of cards has peer atomics
 flashinfer-allreduce-fusion-backend: trtllm  # the only one that needs no multicast

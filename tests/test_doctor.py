@@ -11,7 +11,7 @@ from sglang_ddtree.cli import doctor, main
 from sglang_ddtree.compat import release
 from sglang_ddtree.doctor import allreduce, hardware, kernels
 from sglang_ddtree.measure.problem import Shape
-from tests.servers import ON_GPU
+from tests.setups import ON_GPU
 from tests.test_cli import COMMAND
 
 
@@ -47,6 +47,34 @@ def test_gpus_that_cannot_reach_one_another_fail(monkeypatch):
     (cards,), (peers,) = hardware.gpus(), hardware.peer_access()
     assert (cards.status, cards.summary) == ("ok", "8x RTX PRO 6000, sm_120, 96 GiB")
     assert peers.summary.startswith("32 of 56 pairs") and "IOMMU" in peers.remedy
+
+
+def test_it_reports_the_driver_the_links_and_peer_atomics(monkeypatch):
+    def nvidia_smi(query, style):
+        return "575.57\n" * 2 if "driver" in query else "0, 1, 5, 16, 16\n1, 5, 5, 8, 16\n"
+
+    monkeypatch.setattr(hardware, "_nvidia_smi", nvidia_smi)
+    monkeypatch.setattr(hardware, "gpu_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(hardware.peers, "has_native_atomics", lambda *pair: False)
+    (driver,), (links,), (atomics,) = (
+        hardware.driver(),
+        hardware.pcie_links(),
+        hardware.peer_atomics(),
+    )
+    assert driver.summary == "575.57" and "580 or later" in driver.remedy
+    assert links.summary.splitlines()[::2] == [
+        "1 of 2 cards have fewer lanes than they could",
+        "GPU 1: 8 of 16 lanes, generation 5 of 5",
+    ]
+    assert (atomics.status, atomics.data) == ("ok", {"native": False})
+    assert atomics.summary.startswith("2 of 2 pairs")
+
+
+@pytest.mark.parametrize(("named", "status"), [("LL,LL128,Simple", "failed"), ("^LL128", "ok")])
+def test_a_forced_ll128_fails(named, status, monkeypatch):
+    monkeypatch.setenv("NCCL_PROTO", named)
+    assert [finding.status for finding in hardware.nccl_protocols()] == [status]
 
 
 @pytest.mark.parametrize(

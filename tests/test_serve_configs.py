@@ -33,7 +33,10 @@ def test_a_kimi_config_resolves_with_small_models_in_its_place(name, resolve):
     assert args.enable_torch_symm_mem
     assert (args.kv_cache_dtype == "fp8_e4m3") == name.endswith("long")
     environment = serve.read_environment(CONFIGS[name].with_suffix(".env"))
-    assert environment["NCCL_PROTO"] == "LL,LL128,Simple"
+    assert environment["NCCL_P2P_LEVEL"] == "SYS" and "NCCL_PROTO" not in environment
+    assert args.speculative_draft_window_size == (
+        4096 if name.endswith(("ddtree", "long")) else None
+    )
 
 
 @pytest.fixture

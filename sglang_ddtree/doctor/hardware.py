@@ -1,6 +1,7 @@
 """The GPUs, and how they reach one another."""
 
 import itertools
+import os
 import re
 import subprocess
 from collections.abc import Iterator
@@ -8,11 +9,13 @@ from typing import Any
 
 import torch
 
+from sglang_ddtree import peers
 from sglang_ddtree.cli.serve import gpu_count
 from sglang_ddtree.doctor.findings import Finding, failed, ok, skipped
 from sglang_ddtree.ops.compiler import OLDEST_ARCH
 
 NO_GPU = "torch sees no GPU"
+_OLDEST_DRIVER = 580
 _PEER_REMEDY = (
     "Turn off the IOMMU and PCIe ACS, and turn on resizable BAR, in the firmware. Until then, "
     "all-reduces go through the host."
@@ -57,6 +60,63 @@ def gpus() -> Iterator[Finding]:
         yield failed("GPUs", summary, remedy, cards)
     else:
         yield ok("GPUs", summary, cards)
+
+
+def _of_each_card(*fields: str) -> list[list[str]]:
+    table = _nvidia_smi(f"--query-gpu={','.join(fields)}", "--format=csv,noheader") or ""
+    return [line.split(", ") for line in table.splitlines()]
+
+
+def driver() -> Iterator[Finding]:
+    if not (rows := _of_each_card("driver_version")):
+        yield skipped("driver", "nvidia-smi did not give it")
+        return
+    found = {"version": rows[0][0]}
+    if int(found["version"].partition(".")[0]) < _OLDEST_DRIVER:
+        remedy = f"CUDA 13 needs NVIDIA's driver {_OLDEST_DRIVER} or later."
+        yield failed("driver", found["version"], remedy, found)
+    else:
+        yield ok("driver", found["version"], found)
+
+
+def pcie_links() -> Iterator[Finding]:
+    """Reports each card's link. An idle card slows its own, so the best generation is shown too."""
+    fields = {
+        "gpu": "index",
+        "generation": "pcie.link.gen.current",
+        "best_generation": "pcie.link.gen.max",
+        "lanes": "pcie.link.width.current",
+        "most_lanes": "pcie.link.width.max",
+    }
+    if not (rows := _of_each_card(*fields.values())):
+        yield skipped("PCIe links", "nvidia-smi did not give them")
+        return
+    links = [dict(zip(fields, row, strict=True)) for row in rows]
+    narrow = sum(link["lanes"] != link["most_lanes"] for link in links)
+    lines = [f"{narrow} of {len(links)} cards have fewer lanes than they could"]
+    template = (
+        "GPU {gpu}: {lanes} of {most_lanes} lanes, generation {generation} of {best_generation}"
+    )
+    yield ok("PCIe links", "\n".join([*lines, *map(template.format_map, links)]), links)
+
+
+def peer_atomics() -> Iterator[Finding]:
+    if why := why_not_several():
+        yield skipped("peer atomics", why)
+    elif obstacle := peers.atomics_obstacle():
+        summary = f"{obstacle}, so a server leaves out torch's symmetric memory"
+        yield ok("peer atomics", summary, {"native": False})
+    else:
+        yield ok("peer atomics", "every pair of GPUs has them", {"native": True})
+
+
+def nccl_protocols() -> Iterator[Finding]:
+    named = os.environ.get("NCCL_PROTO", "")
+    if "LL128" in named.upper() and not named.startswith("^"):
+        remedy = "Unset it. NCCL leaves LL128 off on links where it can corrupt data."
+        yield failed("NCCL protocols", f"NCCL_PROTO={named} forces LL128", remedy)
+    else:
+        yield ok("NCCL protocols", "LL128 is not forced")
 
 
 def peer_access() -> Iterator[Finding]:
