@@ -6,7 +6,7 @@ import os
 import shutil
 import subprocess
 import tempfile
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, files, version
 from pathlib import Path
 from typing import Any
 
@@ -33,14 +33,23 @@ def find_nvcc() -> str:
                 return str(nvcc)
             raise CompileError(
                 f"{variable} is {home}, which has no bin/nvcc. The ddtree kernels are compiled on "
-                f"first use: point {variable} at a CUDA toolkit (12.8 or later)."
+                f"first use: point {variable} at a CUDA toolkit (13.0 or later)."
             )
-    if nvcc := shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc"):
+    if nvcc := shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc") or _packaged_nvcc():
         return nvcc
     raise CompileError(
         "nvcc was not found, and the ddtree kernels are compiled on first use. Install the CUDA "
-        "toolkit (12.8 or later), then put nvcc on PATH or set CUDA_HOME."
+        "toolkit (13.0 or later), then put nvcc on PATH or set CUDA_HOME."
     )
+
+
+def _packaged_nvcc() -> str | None:
+    """The compiler that SGLang's dependencies install."""
+    try:
+        installed = files("nvidia-cuda-nvcc") or []
+    except PackageNotFoundError:
+        return None
+    return next((str(file.locate()) for file in installed if file.name == "nvcc"), None)
 
 
 def _run(command: list[str]) -> str:
@@ -83,7 +92,7 @@ def build(arch: int, sources: Path = paths.KERNELS) -> Path:
     if f"sm_{arch}" not in _run([nvcc, "--list-gpu-code"]).split():
         raise CompileError(
             f"{nvcc} cannot compile for sm_{arch}. Check the architecture, or set CUDA_HOME to a "
-            "newer CUDA toolkit (sm_100 and sm_120 need 12.8 or later)."
+            "CUDA toolkit of 13.0 or later."
         )
     library = paths.cache_dir() / f"kernels-sm_{arch}-{_fingerprint(nvcc, sources)}.so"
     if library.exists():
