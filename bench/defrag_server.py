@@ -20,7 +20,8 @@ _FLAGS = (
 
 def start(folder: Path, layers: int, context: int, defrag: str, flags: list[str]) -> Server:
     own = f"{_FLAGS} --max-total-tokens {_USERS * context + 16_384} --ddtree-defrag {defrag}"
-    return stand_in.start(folder, layers, [*own.split(), *flags], True, defrag_plugin.__name__)
+    shape = stand_in.Shape(layers)
+    return stand_in.start(folder, shape, [*own.split(), *flags], True, defrag_plugin.__name__)
 
 
 class Client:

@@ -30,8 +30,8 @@ _LEAD_IN_SECONDS = 0.25
 _KEEP_ALIVE_SECONDS = 2  # SGLang closes an idle connection at 5, even as a request sets out on it
 _NAMED_WIDTHS = {"auto": AUTO, "off": OFF}
 _SERVERS_HELP = (
-    "each a URL, or what to start: a config's name or path, or stand-in:LAYERS, with any SGLang "
-    "flags in the same quotes. NAME= in front names it in the results"
+    "each a URL, or what to start: a config's name or path, or stand-in[:LAYERS][:bf16][:full], "
+    "with any SGLang flags in the same quotes. NAME= in front names it in the results"
 )
 
 
@@ -92,12 +92,11 @@ def _start(server: str, admin_key: str, stack: contextlib.ExitStack) -> Server |
     except ValueError as error:
         raise CommandError(f"cannot split {server!r} into flags: {error}") from error
     flags += ["--admin-api-key", admin_key]  # without one, SGLang 1.0 forces no width
-    if not config.startswith("stand-in:"):
+    if config.partition(":")[0] != "stand-in":
         return stack.enter_context(Server(config, *flags))
-    if not (layers := config.removeprefix("stand-in:")).isdecimal() or int(layers) < 2:
-        raise CommandError(f"{config} must name 2 or more layers")
+    shape = stand_in.Shape.parse(config)
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    return stack.enter_context(stand_in.start(folder, int(layers), flags, simulate_acceptance=True))
+    return stack.enter_context(stand_in.start(folder, shape, flags, simulate_acceptance=True))
 
 
 async def _widths_for(endpoint: Endpoint, asked: list[Any] | None) -> list[int | None]:

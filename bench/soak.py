@@ -58,12 +58,7 @@ class Soak:
                 self.sent[request.kind] += 1
                 try:
                     fault = await self._send(session, request)
-                except (
-                    aiohttp.ClientError,
-                    asyncio.TimeoutError,
-                    ValueError,
-                    LookupError,
-                ) as error:
+                except (TimeoutError, aiohttp.ClientError, ValueError, LookupError) as error:
                     fault = repr(error)
                 if fault:
                     self.faults[f"{request.kind}: {fault}"[:200]] += 1

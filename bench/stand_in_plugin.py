@@ -18,6 +18,11 @@ GREEDY_TOKENS = (1.0, 2.58, 3.17, 3.45, 3.78)
 SAMPLED_TOKENS = (1.0, 1.75, 1.99, 2.12, 2.36)  # at temperature 1
 DFLASH_TOKENS = 2.78
 _PATHS = 4181
+_FORMATS = "sglang.srt.layers.quantization"
+_BF16_EXPERTS = f"{_FORMATS}.unquant.UnquantizedFusedMoEMethod"
+_INT4_EXPERTS = (
+    f"{_FORMATS}.compressed_tensors.schemes.compressed_tensors_wNa16_moe.CompressedTensorsWNA16MoE"
+)
 
 
 def register() -> None:
@@ -26,10 +31,10 @@ def register() -> None:
 
 
 def _install(original: Callable[[Any], None], scheduler: Any) -> None:
-    hooks.wrap(
-        "sglang.srt.layers.quantization.unquant.UnquantizedFusedMoEMethod.create_weights",
-        functools.partial(_share_experts, shared={}),
-    )
+    experts = _SharedExperts()
+    hooks.wrap(f"{_BF16_EXPERTS}.create_weights", experts.create)
+    hooks.wrap(f"{_INT4_EXPERTS}.create_weights", experts.create)
+    hooks.wrap(f"{_INT4_EXPERTS}.process_weights_after_loading", experts.repack)
     if os.environ.get(SIMULATE) and scheduler.spec_algorithm.name == "DDTREE":
         simulation = _Simulation()
         hooks.wrap("sglang_ddtree.speculation.worker.DDTreeWorker.pick", simulation.note_batch)
@@ -37,14 +42,31 @@ def _install(original: Callable[[Any], None], scheduler: Any) -> None:
     original(scheduler)
 
 
-def _share_experts(
-    original: Callable[..., None], method: Any, layer: Any, shared: dict[str, Any], **sizes: Any
-) -> None:
-    """One layer's experts take 4.2 GB, and a step reads far more of them than any cache holds."""
-    original(method, layer, **sizes)
-    for name in ("w13_weight", "w2_weight"):
-        weight = getattr(layer, name)
-        weight.data = shared.setdefault(name, weight.data)
+class _SharedExperts:
+    """Gives all layers the first one's experts, of which a step reads more than any cache holds."""
+
+    def __init__(self) -> None:
+        self._first: Any = None
+
+    def create(self, original: Callable[..., None], method: Any, layer: Any, **sizes: Any) -> None:
+        original(method, layer, **sizes)
+        if self._first is not None:
+            self._alias(layer)
+            return
+        self._first = layer
+        for name, weight in layer.named_parameters(recurse=False):
+            if name.endswith("_packed"):  # SGLang draws only floating-point weights
+                weight.data.random_(-(2**31), 2**31 - 1)
+
+    def repack(self, original: Callable[..., None], method: Any, layer: Any) -> None:
+        """Repacks for Marlin, which works in place and so must happen once."""
+        original(method, self._first)  # it returns at once the second time
+        self._alias(layer)
+        layer.workspace, layer.is_marlin_converted = self._first.workspace, True
+
+    def _alias(self, layer: Any) -> None:
+        for name, weight in self._first.named_parameters(recurse=False):
+            getattr(layer, name).data = weight.data
 
 
 def simulated_paths(width: int, block: int, is_greedy: bool) -> np.ndarray:

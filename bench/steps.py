@@ -64,7 +64,7 @@ def _measure(layers: int, backend: str, flags: list[str], steps_only: bool) -> d
     flags = [*_FLAGS, "--attention-backend", *shlex.split(backend), *flags]
     with (
         tempfile.TemporaryDirectory() as folder,
-        stand_in.start(Path(folder), layers, flags) as server,
+        stand_in.start(Path(folder), stand_in.Shape(layers), flags) as server,
     ):
         server.wait_until_ready()
         client = _Client(server)
@@ -90,7 +90,7 @@ def main() -> int:
         default=["ddtree", "triton", "flashinfer"],
         help="each may carry SGLang flags of its own, in the same quotes",
     )
-    parser.add_argument("--layers", type=int, default=8, help="of Kimi's 61")
+    parser.add_argument("--layers", type=int, default=stand_in.LAYERS, help="of the stand-in")
     parser.add_argument("--steps-only", action="store_true", help="skip the first tokens")
     args, flags = parser.parse_known_args()
     if args.layers < 2:
