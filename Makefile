@@ -4,13 +4,14 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 
 NEWEST := .venv/sglang-1.0.1
+ON_NEWEST := PYTHONPATH=$(CURDIR)/$(NEWEST) SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK=1
 PYTEST := $(BIN)/python -m pytest
 # These meet no SGLang, or take minutes to repeat what the servers' tests show.
-ON_ONE_RELEASE := allreduce_contest bench build cli governor_policy grammar_walk kernel plan tree \
-	tuning verify_attention
+ON_ONE_RELEASE := allreduce_contest bench build cli governor_policy gqa grammar_walk kernel \
+	memory_estimate plan tree tuning verify_attention verify_simulated
 ON_EACH_RELEASE := $(ON_ONE_RELEASE:%=--ignore tests/test_%.py)
 
-.PHONY: demo test test-once test-oldest test-newest lint kernels
+.PHONY: demo test test-once test-oldest test-newest rehearsal lint kernels
 
 demo: .venv/installed
 	$(BIN)/sglang-ddtree demo
@@ -25,8 +26,13 @@ test-oldest: .venv/installed
 
 # SGLang 1.0.1's Python, over the compiled packages of 0.5.23.
 test-newest: $(NEWEST)/installed
-	PYTHONPATH=$(CURDIR)/$(NEWEST) SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK=1 \
-		$(PYTEST) $(ON_EACH_RELEASE) -k "not (small_batch_kernels or short_soak or simulated)"
+	$(ON_NEWEST) $(PYTEST) $(ON_EACH_RELEASE) -k "not (small_batch_kernels or short_soak or simulated)"
+
+# The shipped Kimi configs, with all of their ranks on one idle GPU of 80 GB or more.
+rehearsal: $(NEWEST)/installed
+	$(BIN)/python -c "from bench import machine; machine.require_gpu()"
+	$(PYTEST) -s tests/test_prefill.py tests/test_rehearsal.py
+	$(ON_NEWEST) $(PYTEST) -s tests/test_prefill.py tests/test_rehearsal.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import sys
 from pathlib import Path
@@ -6,12 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from filelock import FileLock
 
+from bench import machine
 from sglang_ddtree.cli import chat
 from sglang_ddtree.ops.tuning import MMA, WGMMA
 from tests.cases import on_kernel_path
 from tests.models import TARGET
-from tests.servers import ON_GPU, SETUPS, force
+from tests.servers import force
+from tests.setups import ON_GPU, SETUPS
 
 
 def pytest_configure():
@@ -78,10 +82,12 @@ def resolve(monkeypatch):
 
 @pytest.fixture(scope="session")
 def start(request, tmp_path_factory):
-    """Starting takes most of the time. GPU machines have the cores to start all selected servers
-    together."""
+    """Starting takes most of the time. GPU machines have the cores to start a group's selected
+    servers together, once those of the group before have given their memory back."""
     selected = dict.fromkeys(filter(None, map(_setup_of, request.session.items)))
-    together = [name for name in selected if ON_GPU and SETUPS[name].needs != "cpu"]
+    wanted = [peer for name in selected for peer in (name, *SETUPS[name].peers)]
+    if any("reference" in item.fixturenames for item in request.session.items):
+        wanted.append("reference")
     with contextlib.ExitStack() as stack:
         started = {}
 
@@ -92,17 +98,40 @@ def start(request, tmp_path_factory):
             return started[name]
 
         def wait_for(name):
+            group = SETUPS[name].group
+            for other, (server, _) in started.items():
+                if SETUPS[other].group != group:
+                    server.stop()
             server, model = start_one(name)
-            for other in together:
-                start_one(other)
+            for other in wanted:
+                if SETUPS[other].group == group and (ON_GPU or other == "reference"):
+                    start_one(other)
             server.wait_until_ready()
             client = chat.client_for(server.url).with_options(timeout=300)
             return SimpleNamespace(
                 name=name, setup=SETUPS[name], server=server, model=model, client=client
             )
 
-        start_one("reference")
         yield wait_for
+
+
+@pytest.fixture
+def record():
+    """Adds a figure to `results/rehearsal-RELEASE.json`, from which the docs take it."""
+
+    def add(name, figure):
+        print(f"{name}: {figure}")
+        if not ON_GPU:
+            return
+        described = machine.describe()
+        path = Path("results", f"rehearsal-{described['versions']['sglang']}.json")
+        path.parent.mkdir(exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            figures = json.loads(path.read_text())["figures"] if path.exists() else {}
+            results = {"format_version": 1, **described, "figures": {**figures, name: figure}}
+            path.write_text(json.dumps(results, indent=1) + "\n")
+
+    return add
 
 
 @pytest.fixture(scope="session")

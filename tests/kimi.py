@@ -6,8 +6,16 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
+from bench import stand_in
 from sglang_ddtree import paths
-from tests.models import TARGET
+from tests.models import edit_config, write_long_target
+
+VOCAB = 163_840
+# What an RTX PRO 6000 has free beside Kimi's weights. Owners report at least 170,000 tokens of
+# 70,272 B in SGLang with 6% of the card's 102 GB left over. The drafter then takes 1.4 GB, and the
+# all-reduce paths 2.2 GB if all of them win somewhere.
+SPARE_BYTES = int(170_000 * 70_272 + 0.06 * 102e9 - 1.4e9 - 2.2e9)
+_EXPERTS, _ROUTED_GAIN = 32, 2.827
 
 # Kimi's own is remote code. SGLang reads these settings from it even if no image ever comes.
 _PROCESSOR = """
@@ -41,11 +49,10 @@ def _config_of(folder):
     return json.loads((folder / "config.json").read_text())
 
 
-def write_target(folder):
-    """The bundled target as the language model, beside a vision tower with no weights. Returns the
-    flags that serve it."""
-    shutil.copytree(TARGET, folder)
-    text = _config_of(TARGET)
+def wrap(folder):
+    """Makes the folder's model the language model of Kimi's wrapper, beside a vision tower with no
+    weights. Returns the flags that serve it."""
+    text = _config_of(folder)
     tower = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 64}
     tower["intermediate_size"] = 64
     config = {
@@ -62,9 +69,9 @@ def write_target(folder):
         },
     }
     (folder / "config.json").write_text(json.dumps(config))
-    weights = load_file(TARGET / "model.safetensors")
-    wrapped = {f"language_model.{name}": weight for name, weight in weights.items()}
-    save_file(wrapped, folder / "model.safetensors", {"format": "pt"})
+    if (file := folder / "model.safetensors").exists():
+        wrapped = {f"language_model.{name}": weight for name, weight in load_file(file).items()}
+        save_file(wrapped, file, {"format": "pt"})
     (folder / "text_only.py").write_text(_PROCESSOR)
     processor = {"auto_map": {"AutoProcessor": "text_only.TextOnly"}}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
@@ -72,11 +79,86 @@ def write_target(folder):
     return ["--model-path", str(folder), "--trust-remote-code", "--skip-server-warmup"]
 
 
+def _quantise(weight):
+    """Rounds to INT4 in groups of 32. Returns the levels, from -7 to 7, and each group's scale."""
+    groups = weight.float().unflatten(1, (-1, 32))
+    scales = (groups.abs().amax(-1, keepdim=True) / 7).clamp(min=1e-8).bfloat16()
+    return (groups / scales).round().flatten(1), scales.squeeze(-1)
+
+
+def _packed(levels):
+    nibbles = (levels.long() + 8).unflatten(1, (-1, 8))
+    return (nibbles << 4 * torch.arange(8)).sum(-1).to(torch.int32)
+
+
+def _neurons(weight, name):
+    """A view of a projection, or its inverse, with a row for each of the MLP's neurons."""
+    return weight.T if name == "down" else weight
+
+
+def _spread(weight, name):
+    """Pads each half of the neurons with zeros, to the 256 that a rank of Kimi's has."""
+    halves = _neurons(weight, name).unflatten(0, (2, -1))
+    padded = torch.nn.functional.pad(halves, (0, 0, 0, 256 - halves.shape[1]))
+    return _neurons(padded.flatten(0, 1), name).contiguous()
+
+
+def write_int4_target(folder):
+    """Writes the long target with Kimi's kind of experts to `int4` beside the folder, and to the
+    folder itself a dense model that computes the same logits, which transformers can judge by.
+
+    A third of each trained MLP becomes the shared expert. Every routed expert is the rest, rounded
+    to INT4, with its neurons in an order of its own. So no routing decision changes the output.
+    """
+    dense = load_file(write_long_target(folder) / "model.safetensors")
+    shutil.copytree(folder, int4 := folder.with_name("int4"))
+    config, generator = _config_of(folder), torch.Generator().manual_seed(0)
+    sparse = {name: w for name, w in dense.items() if ".mlp." not in name or ".layers.0." in name}
+    for layer in range(1, config["num_hidden_layers"]):
+        mlp = f"model.layers.{layer}.mlp"
+        router = torch.randn(_EXPERTS, config["hidden_size"], generator=generator) / 16
+        sparse[f"{mlp}.gate.weight"] = router.bfloat16()
+        sparse[f"{mlp}.gate.e_score_correction_bias"] = torch.zeros(_EXPERTS)
+        # Within its group of 32, a neuron keeps its scale in the down projection.
+        orders = torch.rand(_EXPERTS, 16, 32, generator=generator).argsort()
+        orders = (orders + 32 * torch.arange(16)[:, None]).flatten(1)
+        for name in ("gate", "up", "down"):
+            whole = _neurons(dense[f"{mlp}.{name}_proj.weight"], name).float()
+            shared, routed = (_neurons(part, name) for part in whole.split([128, 256]))
+            sparse[f"{mlp}.shared_experts.{name}_proj.weight"] = _spread(shared, name).bfloat16()
+            gain = _ROUTED_GAIN if name == "down" else 1
+            levels, scales = _quantise(routed / gain)
+            rounded = levels * scales.float().repeat_interleave(32, dim=1) * gain
+            twin = torch.cat([_neurons(shared, name), _neurons(rounded, name)])
+            dense[f"{mlp}.{name}_proj.weight"] = _neurons(twin, name).contiguous()
+            for expert, order in enumerate(orders):
+                own = _neurons(_neurons(_spread(routed / gain, name), name)[order], name)
+                levels, scales = _quantise(own)
+                stem = f"{mlp}.experts.{expert}.{name}_proj.weight"
+                sparse[f"{stem}_packed"] = _packed(levels).contiguous()
+                sparse[f"{stem}_scale"] = scales.contiguous()
+                sparse[f"{stem}_shape"] = torch.tensor(own.shape)
+    save_file(dense, folder / "model.safetensors", {"format": "pt"})
+    save_file(sparse, int4 / "model.safetensors", {"format": "pt"})
+    edit_config(
+        int4,
+        quantization_config=stand_in.INT4_EXPERTS,
+        first_k_dense_replace=1,
+        moe_intermediate_size=512,
+        n_routed_experts=_EXPERTS,
+        num_experts_per_tok=8,
+        routed_scaling_factor=_ROUTED_GAIN,
+        scoring_func="sigmoid",
+        topk_method="noaux_tc",
+    )
+    return folder
+
+
 def write_mla_drafter(folder):
     """The target's first layer as an EAGLE3 drafter. It reads only the token, and guesses badly."""
-    folder.mkdir()
+    target = write_long_target(folder)
     config = {
-        **_config_of(TARGET),
+        **_config_of(target),
         "architectures": ["Eagle3DeepseekV2ForCausalLM"],
         "num_hidden_layers": 1,
         "num_nextn_predict_layers": 0,
@@ -88,7 +170,7 @@ def write_mla_drafter(folder):
     (folder / "config.json").write_text(json.dumps(config))
     weights = {
         name.removeprefix("model."): weight
-        for name, weight in load_file(TARGET / "model.safetensors").items()
+        for name, weight in load_file(target / "model.safetensors").items()
         if ".layers." not in name or ".layers.0." in name
     }
     for name in ("q_a_proj", "kv_a_proj_with_mqa"):

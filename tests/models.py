@@ -1,17 +1,21 @@
 """Checkpoints made for the server tests, and transformers as the judge of their output."""
 
 import functools
+import inspect
 import json
 import shutil
+import textwrap
 
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 
+from bench import stand_in
 from sglang_ddtree import paths
 
 TARGET = paths.MODELS / "target"
+LONG_CONTEXT = 262_144
 _QWEN3 = {
     "vocab_size": 1024,
     "eos_token_id": 4,
@@ -55,13 +59,39 @@ def write_wide_target(folder):
     return folder
 
 
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, **changes}))
+    return folder
+
+
+def write_long_target(folder):
+    """The wide target with Kimi's context length. It makes sense only for a few thousand."""
+    return edit_config(write_wide_target(folder), max_position_embeddings=LONG_CONTEXT)
+
+
+def write_sliding_drafter(folder, window=2048):
+    """The bundled drafter in the layout of Kimi's: five sliding, causal layers and a full one.
+
+    Three damped copies of its middle layer make up the number, so it still guesses well.
+    """
+    shutil.copytree(paths.MODELS / "dflash", folder)
+    trained = load_file(folder / "model.safetensors")
+    weights = {name: weight for name, weight in trained.items() if not name.startswith("layers.")}
+    for layer, (source, scale) in enumerate([(0, 1), (1, 1), *[(1, 0.05)] * 3, (2, 1)]):
+        for name, weight in trained.items():
+            if (part := name.removeprefix(f"layers.{source}.")) != name:
+                is_output = "o_proj" in part or "down_proj" in part
+                weights[f"layers.{layer}.{part}"] = weight * (scale if is_output else 1)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    layout = {**stand_in.SLIDING_LAYERS, "sliding_window": window}
+    return edit_config(folder, **layout, num_hidden_layers=6, max_position_embeddings=LONG_CONTEXT)
+
+
 def write_target_as_drafter(folder):
     """Under its own name, SGLang would load only the target's multi-token head as a drafter."""
     shutil.copytree(TARGET, folder, dirs_exist_ok=True)
-    config = json.loads((folder / "config.json").read_text())
-    config["architectures"] = ["DeepseekV2ForCausalLM"]
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
+    return edit_config(folder, architectures=["DeepseekV2ForCausalLM"])
 
 
 def write_qwen3(folder):
@@ -133,6 +163,18 @@ def _load(path):
 
 def tokenizer():
     return _load(TARGET)[1]
+
+
+def python_tokens(count):
+    """Tokens of Python source, which repeats if it must."""
+    tokens = tokenizer()(inspect.getsource(textwrap))["input_ids"]
+    return (tokens * (count // len(tokens) + 1))[:count]
+
+
+def prompt_log_probs(path, prompt):
+    """Of every token but the first, in float32."""
+    log_probs = logits_for(path, prompt[:1], prompt[1:]).log_softmax(-1)
+    return log_probs[range(len(log_probs)), prompt[1:]]
 
 
 def chat_tokens(prompt, path=TARGET):

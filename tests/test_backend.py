@@ -8,7 +8,7 @@ import pytest
 
 from sglang_ddtree.cli import serve
 from tests import warm
-from tests.servers import ON_GPU
+from tests.setups import ON_GPU
 
 
 def probe(name, config, flags, tmp_path, **env):

@@ -17,7 +17,7 @@ from sglang_ddtree import paths
 from sglang_ddtree.cli import chat, main, serve, tree_view
 from sglang_ddtree.cli.chat import Agreement, Answer
 from tests.cases import FORKED
-from tests.servers import ON_GPU
+from tests.setups import ON_GPU
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "sglang_ddtree.cli"]

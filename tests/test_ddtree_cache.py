@@ -10,7 +10,8 @@ import pytest
 from sglang_ddtree.cli import chat
 from tests import models, rigging
 from tests.cases import FORKED
-from tests.servers import CONTEXT, ON_GPU, assert_greedy, generate, on
+from tests.servers import assert_greedy, generate, on
+from tests.setups import CONTEXT, ON_GPU
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 TEXT = [token for prompt in chat.held_out_prompts() for token in models.chat_tokens(prompt)]

@@ -8,7 +8,8 @@ import torch
 from PIL import Image
 
 from tests import models, rigging
-from tests.servers import ON_GPU, on
+from tests.servers import on
+from tests.setups import ON_GPU
 
 PROMPT = "def <|vision_start|><|image_pad|><|vision_end|> of the"
 TOKENS = 7

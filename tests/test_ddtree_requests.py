@@ -10,7 +10,8 @@ import pytest
 
 from sglang_ddtree.cli import chat
 from tests import models, rigging
-from tests.servers import ON_GPU, on, switching
+from tests.servers import on, switching
+from tests.setups import ON_GPU
 
 _ONE_RANK, _ANY_RANKS = on("ddtree"), on("ddtree", "ddtree-tensor-parallel")
 

@@ -13,7 +13,8 @@ from transformers import generation
 from sglang_ddtree.cli import chat
 from sglang_ddtree.compat import release
 from tests import models
-from tests.servers import ON_GPU, generate, on, switching
+from tests.servers import generate, on, switching
+from tests.setups import ON_GPU
 
 PROMPTS = [models.chat_tokens(prompt) for prompt in chat.held_out_prompts()]
 BINS = 10

@@ -17,7 +17,8 @@ from sglang_ddtree.ops import slot_lists
 from sglang_ddtree.ops.kv_move import MOST_MOVES, KvLayers
 from tests import warm
 from tests.cases import FP8
-from tests.servers import ON_GPU, SETUPS, assert_greedy, generate, on, switching
+from tests.servers import assert_greedy, generate, on, switching
+from tests.setups import ON_GPU, SETUPS
 from tests.test_ddtree_cache import GREEDY, assert_no_slot_is_lost, prompt_of
 from tests.test_tree import device  # noqa: F401  (the reference, the simulated kernels, the GPU)
 

@@ -9,17 +9,8 @@ import pytest
 from sglang_ddtree.cli import chat
 from sglang_ddtree.speculation.governor.ladder import AUTO, OFF
 from tests import models
-from tests.servers import (
-    CONTEXT,
-    ON_GPU,
-    SETUPS,
-    assert_greedy,
-    force,
-    generate,
-    governor_of,
-    on,
-    switching,
-)
+from tests.servers import assert_greedy, force, generate, governor_of, on, switching
+from tests.setups import CONTEXT, ON_GPU, SETUPS
 from tests.test_ddtree_cache import GREEDY, assert_no_slot_is_lost, assert_right, prompt_of
 
 PROMPTS = chat.held_out_prompts()

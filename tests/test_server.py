@@ -13,7 +13,8 @@ import pytest
 from sglang_ddtree.cli import chat
 from sglang_ddtree.compat import release
 from tests import models
-from tests.servers import CONTEXT, ON_GPU, SETUPS, assert_greedy, generate, on
+from tests.servers import assert_greedy, generate, on, prompt_log_probs
+from tests.setups import CONTEXT, ON_GPU, SETUPS
 
 # Without a GPU, SGLang builds trees in Triton's interpreter, which is slow.
 PROMPTS = chat.held_out_prompts()[: None if ON_GPU else 5]
@@ -77,6 +78,16 @@ def test_chunked_prefill_and_cache_hits_up_to_the_context_limit(served):
     prompt = [100 + index % 300 for index in range(CONTEXT - 40)]
     meta = served.server.call("/generate", {"input_ids": prompt, "sampling_params": sampling})
     assert meta["meta_info"]["completion_tokens"] == 24
+
+
+def test_a_prompts_logprobs_are_float32s_on_every_prefill_path(served):
+    """The first chunk has no prefix. A batch then has requests with a long one and with none."""
+    text = models.python_tokens(1000)
+    prompts = [text[: CONTEXT - 40], text[700:750], text[800:]]
+    for prompt, found in zip(prompts, prompt_log_probs(served, prompts), strict=True):
+        gap = (found - models.prompt_log_probs(served.model, prompt)).abs().mean()
+        print(f"{served.name}: mean gap {gap:.4f} over {len(prompt)} tokens")
+        assert gap < served.setup.mean_rounding * (1 if len(prompt) > 500 else 1.5)
 
 
 def test_a_bad_request_leaves_the_server_up(served):

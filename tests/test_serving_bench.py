@@ -12,7 +12,8 @@ from aiohttp import web
 from bench import prompt_files, serving, serving_report, stand_in_plugin, users
 from bench.endpoint import Reply
 from sglang_ddtree.errors import CommandError
-from tests.servers import ADMIN_KEY, governor_of, on
+from tests.servers import governor_of, on
+from tests.setups import ADMIN_KEY
 
 _SHAREGPT = [
     {"conversations": [{"from": "human", "value": "é one"}, {"from": "gpt", "value": "no"}]},
