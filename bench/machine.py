@@ -1,10 +1,13 @@
 """What a result was measured on."""
 
+import os
 import sys
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import torch
+
+from sglang_ddtree.ops import tuning
 
 _PACKAGES = ("sglang-ddtree", "sglang", "sglang-kernel", "flashinfer-python", "torch", "triton")
 
@@ -24,4 +27,5 @@ def _version(package: str) -> str | None:
 def describe() -> dict[str, Any]:
     versions = {package: _version(package) for package in _PACKAGES}
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    return {"gpu": gpu, "versions": versions}
+    path = os.environ.get(tuning.PATH_VARIABLE) or tuning.AUTO
+    return {"gpu": gpu, "versions": versions, "kernel_path": path}

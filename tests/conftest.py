@@ -123,7 +123,7 @@ def record():
         print(f"{name}: {figure}")
         if not ON_GPU:
             return
-        described = machine.describe()
+        described = {**machine.describe(), "kernel_path": MMA}
         path = Path("results", f"rehearsal-{described['versions']['sglang']}.json")
         path.parent.mkdir(exist_ok=True)
         with FileLock(path.with_suffix(".lock")):

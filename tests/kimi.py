@@ -53,7 +53,7 @@ def wrap(folder):
     """Makes the folder's model the language model of Kimi's wrapper, beside a vision tower with no
     weights. Returns the flags that serve it."""
     text = _config_of(folder)
-    tower = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 64}
+    tower = {"num_hidden_layers": 1, "num_attention_heads": 8, "hidden_size": 128}
     tower["intermediate_size"] = 64
     config = {
         "architectures": ["KimiK25ForConditionalGeneration"],
@@ -64,7 +64,7 @@ def wrap(folder):
         "vision_config": {
             **tower,
             **{f"vt_{name}": size for name, size in tower.items()},
-            "mm_hidden_size": 64,
+            "mm_hidden_size": 128,
             "text_hidden_size": text["hidden_size"],
         },
     }

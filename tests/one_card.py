@@ -5,6 +5,7 @@ over loopback sockets. They take turns on the card, so this shows results and ne
 """
 
 import contextlib
+import dataclasses
 import os
 import sys
 
@@ -32,6 +33,10 @@ def _as_another_host(original, platform, rank):
     del os.environ["NCCL_HOSTID"]
 
 
+def _at_fewer_sizes(original, contest, *args):
+    return original(dataclasses.replace(contest, sizes=(1, 16, 17, 128, 512)), *args)
+
+
 def register():
     from sglang_ddtree.compat import hooks
 
@@ -39,4 +44,6 @@ def register():
     if "sglang.srt.managers.scheduler" in sys.modules:
         from sglang_ddtree.allreduce import contest
 
-        contest._REPLAYS = contest._TIMINGS = 1  # its times mean nothing here
+        # Its times mean nothing here, and each all-reduce takes milliseconds.
+        contest._REPLAYS = contest._TIMINGS = 1
+        hooks.wrap(f"{contest.__name__}.Contest.hold", _at_fewer_sizes)

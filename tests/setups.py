@@ -302,7 +302,7 @@ SETUPS = {
     ),
     # Both models' prefills would be Triton's over an fp8 pool, and the drafter has a window.
     "eagle3-fp8": Setup(
-        "demo-eagle3", f"{_FP8} --speculative-draft-window-size 64", 2.2, needs="gpu"
+        "demo-eagle3", f"{_FP8} --speculative-draft-window-size 64", 2.2, "ddtree", needs="gpu"
     ),
     "chunked-prefix": _prefilling(env=_SMALL_CHUNKS, peers=("triton-prefill",)),
     "chunked-prefix-unpatched": _prefilling(

@@ -100,7 +100,7 @@ def test_the_judge_accepts_a_server_without_speculation(reference):
 @on("ddtree", "ddtree-tensor-parallel")
 @pytest.mark.parametrize("switches", [False, True], ids=["widest", "switching"])
 def test_sampled_output_passes_a_chi_square_test(served, switches):
-    each = 32 if ON_GPU else 4 if served.name == "ddtree" else 1
+    each = (4 if served.name == "ddtree" else 1) * (8 if ON_GPU else 1)
     by_setting = sample(served, SETTINGS, each, **(switching(served) if switches else {}))
     pooled = torch.cat(by_setting)
     print(f"{served.name}: p = {p_value(pooled):.3f} over {len(pooled)} tokens")

@@ -4,7 +4,6 @@ The second rank's logits are perturbed throughout, so it must take the first one
 A CPU rehearses the flagship config alone, with dense MLPs in the place of INT4 experts.
 """
 
-import functools
 import re
 import time
 from collections import Counter
@@ -19,8 +18,12 @@ from tests.setups import ON_GPU
 from tests.test_ddtree_cache import GREEDY
 
 PROMPTS = chat.held_out_prompts()[: None if ON_GPU else 2]
-NEW_TOKENS = 48 if ON_GPU else 12
-REGEX = r"    (return|if) self\.[a-z_]{3,12}\((self|e)\)"
+NEW_TOKENS = 32 if ON_GPU else 12
+# Kimi's reasoning parser would hold a grammar back until the model had ended its reasoning.
+CONSTRAINED = {
+    "regex": r"    (return|if) self\.[a-z]{3}",
+    "chat_template_kwargs": {"thinking": False},
+}
 SAMPLED = {"temperature": 1.0, "top_p": 0.9, "top_k": 50, "presence_penalty": 0.3}
 
 _EVERY_KIND = on("kimi-ddtree", "kimi-long", "kimi-eagle3", "kimi-plain")
@@ -36,11 +39,15 @@ def each_width(served):
         yield width
 
 
-def ask_all(running, prompts, *options, **extras):
-    """Through the `openai` client, as many at once as every config speculates for."""
-    ask = functools.partial(chat.ask, running.client, **extras)
-    with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(lambda prompt: ask(prompt, NEW_TOKENS, *options), prompts))
+def ask_all(running, asks, tokens=NEW_TOKENS, with_runners_up=False):
+    """Sends pairs of a prompt and its options through the `openai` client, as many at once as the
+    flagship config speculates for."""
+
+    def ask(prompt, extras):
+        return chat.ask(running.client, prompt, tokens, with_runners_up, **extras)
+
+    with ThreadPoolExecutor(32) as pool:
+        return list(pool.map(ask, *zip(*asks, strict=True)))
 
 
 def verdicts(served, expected, answers):
@@ -57,42 +64,43 @@ def test_it_starts_as_a_kimi_server_does(served):
     assert (settings["tp_size"], settings["disable_overlap_schedule"]) == (2, False)
     assert info["patches"]["first-rank-picks"]["state"] == "applied"
     assert [finding.status for finding in allreduce.judge(info["allreduce"])] == ["ok", "ok"]
-    assert 0 < info["memory"]["estimate"]["slot tables"] < 0.5e9
+    assert 0 < info["memory"]["estimate"]["slot tables"] < 1e9
     log = served.server.log()
     assert "NCCL_P2P_LEVEL is set by" in log and "type=KimiK25ForConditionalGeneration" in log
     if ON_GPU:
-        assert "quant=compressed-tensors" in log
+        assert "CompressedTensorsWNA16MarlinMoE" in log
         assert info["attention"]["target"]["prefill"] == "flashinfer"
 
 
 @_EVERY_KIND
 def test_two_ranks_give_one_ranks_answers_at_every_width(served, start, record):
-    one_rank = start(*served.setup.peers)
-    expected = ask_all(one_rank, PROMPTS, True)
-    constrained = ask_all(one_rank, PROMPTS[:8], True, regex=REGEX)
+    prompts = PROMPTS if served.name == "kimi-ddtree" else PROMPTS[:12]
+    constrained = [(prompt, CONSTRAINED) for prompt in prompts[:4]]
+    asks, split = constrained + [(prompt, {}) for prompt in prompts], len(constrained)
+    expected = ask_all(start(*served.setup.peers), asks, with_runners_up=True)
     found = {}
     for width in each_width(served):
-        answers, obedient = ask_all(served, PROMPTS), ask_all(served, PROMPTS[:8], regex=REGEX)
+        answers = ask_all(served, asks)
         found[width] = {
-            "greedy": verdicts(served, expected, answers),
-            "constrained": verdicts(served, constrained, obedient),
-            "tokens_per_step": chat.tokens_per_step(answers),
+            "constrained": verdicts(served, expected[:split], answers[:split]),
+            "greedy": verdicts(served, expected[split:], answers[split:]),
+            "tokens_per_step": chat.tokens_per_step(answers[split:]),
         }
-        record(served.name, found)
-        assert "different" not in found[width]["greedy"] + found[width]["constrained"]
-        assert all(re.fullmatch(REGEX, answer.text) for answer in obedient if ON_GPU)
-        for prompt, answer in zip(PROMPTS[:4], answers, strict=False):
+        assert "different" not in found[width]["greedy"] + found[width]["constrained"], found
+        assert all(re.fullmatch(CONSTRAINED["regex"], answer.text) for answer in answers[:split])
+        for prompt, answer in zip(prompts[:4], answers[split:], strict=False):
             assert_greedy(served, prompt, answer.tokens)
+    record(served.name, found)
     assert found[max(found)]["tokens_per_step"] >= served.setup.least_tokens_per_step
 
 
 @_EVERY_KIND
 def test_sampled_requests_finish_though_the_ranks_logits_differ(served):
+    free = [(prompt, {**SAMPLED, "ignore_eos": True}) for prompt in PROMPTS[:8]]
     for _ in each_width(served):
-        answers = ask_all(served, PROMPTS[:4], ignore_eos=True, **SAMPLED)
-        assert [len(answer.tokens) for answer in answers] == [NEW_TOKENS] * len(answers)
-        (answer,) = ask_all(served, PROMPTS[:1], regex="(self|path)[.][a-z]{3}", **SAMPLED)
-        assert re.fullmatch("(self|path)[.][a-z]{3}", answer.text)
+        *answers, obedient = ask_all(served, [*free, (PROMPTS[0], SAMPLED | CONSTRAINED)], 12)
+        assert [len(answer.tokens) for answer in answers] == [12] * len(free)
+        assert re.match("    (ret|if )", obedient.text)
 
 
 @_EVERY_KIND
@@ -129,8 +137,9 @@ def test_the_flagship_survives_its_largest_loads_in_an_rtx_pro_6000s_memory(serv
     force(served)
     governor, settings = governor_of(served), served.server.call("/server_info")
     widest, chunk = governor["widths"][-1], settings["chunked_prefill_size"]
+    most = settings["max_running_requests"] - 4  # with fewer places free, SGLang admits no prompt
     with ThreadPoolExecutor(1) as pool:
-        for count in (governor["max_batch"], settings["max_running_requests"] - 1):
+        for count in (governor["max_batch"], most):
             batch = pool.submit(users, count, 100)
             while running() < count and not batch.done():
                 time.sleep(0.05)

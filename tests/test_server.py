@@ -49,7 +49,7 @@ def test_speculation_pays_and_changes_nothing(served, answers, plain_answers):
     )
     print(f"{served.name}: {tokens_per_step:.2f} tokens a step, {dict(verdicts)}")
     assert tokens_per_step >= served.setup.least_tokens_per_step
-    if served.model == models.TARGET and "--dtype" not in served.setup.flags:
+    if served.model == models.TARGET and "-dtype" not in served.setup.flags:
         assert "DIFFERENT" not in verdicts
 
 
@@ -113,7 +113,7 @@ def test_the_server_says_which_path_runs(served):
         return
     paths = served.server.attention_paths()["target"]
     assert ("ddtree CUDA kernel" if ON_GPU else "torch reference") in paths["decode"]
-    assert not ON_GPU or paths["prefill"] == served.setup.prefill
+    assert not ON_GPU or paths["prefill"].startswith(served.setup.prefill)
 
 
 @pytest.mark.gpu

@@ -89,7 +89,8 @@ class DDTreeAttnBackend(TritonAttnBackend):
 
     def describe(self) -> dict[str, str]:
         kernel = f"ddtree CUDA kernel (sm_{gpu(self.req_to_token.device).arch})"
-        return {"decode": kernel, "prefill": self._prefill_name}
+        is_ours = self.fp8_pool and self._prefill_name == "triton"
+        return {"decode": kernel, "prefill": kernel if is_ours else self._prefill_name}
 
     def choose_mla_method(self, attention: Any, batch: Any) -> Any:
         """The name left on `attention` decides whether q and k arrive whole or in two parts."""
@@ -98,7 +99,8 @@ class DDTreeAttnBackend(TritonAttnBackend):
                 attention.current_attention_backend = "triton"
             return AttnForwardMethod.MLA
         attention.current_attention_backend = self._prefill_name
-        if self._has_kv_scales:
+        # Beside an fp8 pool, Triton's prefill gives wrong logprobs even with no prefix to read.
+        if self._has_kv_scales or (self.fp8_pool and self._prefill_name == "triton"):
             return AttnForwardMethod.MLA
         if self.fp8_pool:  # even a short prefix is gathered and expanded, in one pass for all
             attention.chunked_prefix_cache_threshold = 0
@@ -183,21 +185,19 @@ class DDTreeAttnBackend(TritonAttnBackend):
     ) -> torch.Tensor:
         if is_tree_step(forward_batch.forward_mode):
             forward = self.forward_decode
-        elif self._prefills_on_kernel(layer, forward_batch):
+        elif self._prefills_on_kernel(layer):
             forward = self._prefill_by_request
         else:
             forward = self._prefill.forward_extend
         return forward(q, k, v, layer, forward_batch, save_kv_cache, **kwargs)
 
-    def _prefills_on_kernel(self, layer: Any, batch: Any) -> bool:
-        """Whether this layer would have SGLang's absorbed prefill read an fp8 pool.
+    def _prefills_on_kernel(self, layer: Any) -> bool:
+        """Whether SGLang's prefill would read an fp8 pool in this layer.
 
         Triton would round the queries and the softmax's weights to e4m3, and FlashInfer would
         widen the whole pool, in every layer.
         """
-        if not (self.fp8_pool and layer.qk_head_dim == KEY_DIM):
-            return False
-        return self._prefill_name == "flashinfer" or any(batch.extend_prefix_lens_cpu)
+        return self.fp8_pool and (not self.use_mla or layer.qk_head_dim == KEY_DIM)
 
     @torch.compiler.disable
     def _prefill_by_request(

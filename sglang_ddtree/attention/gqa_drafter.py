@@ -60,9 +60,6 @@ class GqaDrafterBackend(DDTreeAttnBackend):
     def describe(self) -> dict[str, str]:
         return {"decode": "triton (split KV)"}
 
-    def _prefills_on_kernel(self, layer: Any, batch: Any) -> bool:
-        return self.fp8_pool and any(batch.extend_prefix_lens_cpu)
-
     def forward_decode(  # type: ignore[override]
         self,
         q: torch.Tensor,

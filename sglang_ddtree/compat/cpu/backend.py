@@ -41,7 +41,7 @@ class CpuAttnBackend(DDTreeAttnBackend):
             super().init_forward_metadata(forward_batch)
         self._prefill_steps = []
 
-    def _prefills_on_kernel(self, layer: Any, batch: Any) -> bool:
+    def _prefills_on_kernel(self, layer: Any) -> bool:
         return True
 
     def _attend(
