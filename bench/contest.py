@@ -47,7 +47,7 @@ def _aims_of(candidates: list[Candidate]) -> list[str]:
 @contextlib.contextmanager
 def _running(sources: Path, path: str) -> Iterator[None]:
     where = torch.device("cuda", torch.cuda.current_device())
-    with device.changed(where, kernels=compiler.load(_arch(), sources), path=path):
+    with device.changed(where, sources=sources, path=path):
         yield
 
 

@@ -1,14 +1,18 @@
 """`sglang-ddtree build`, with the real compiler. None of this needs a GPU."""
 
+import re
+import shutil
 import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
+from sglang_ddtree import paths
 from sglang_ddtree.cli import build, main
-from sglang_ddtree.ops import compiler
+from sglang_ddtree.ops import compiler, device
 
 
 def _has_nvcc():
@@ -78,6 +82,54 @@ def test_an_unwritable_cache_names_the_remedy(monkeypatch, tmp_path, capsys):
     assert "SGLANG_DDTREE_CACHE_DIR" in capsys.readouterr().err
 
 
+def test_a_family_includes_only_what_its_fingerprint_covers():
+    kernels = paths.KERNELS.resolve()
+    assert {file.parent.name for file in kernels.glob("*/bindings.cu")} == set(compiler.FAMILIES)
+    for source in kernels.rglob("*.cu*"):
+        own_folder = kernels / source.relative_to(kernels).parts[0]
+        for name in re.findall(r'#include "(.+)"', source.read_text()):
+            header = (source.parent / name).resolve()
+            assert header.parent == kernels or header.is_relative_to(own_folder), (source, name)
+
+
+@needs_nvcc
+@pytest.mark.parametrize(
+    ("changed", "rebuilt"),
+    [
+        ("verify/mma/loader.cuh", ["verify"]),
+        ("tree/move.cuh", ["tree"]),
+        ("binding.cuh", ["verify", "tree", "defrag"]),
+    ],
+)
+def test_a_change_rebuilds_only_the_families_that_can_see_it(
+    changed, rebuilt, monkeypatch, tmp_path
+):
+    compiled = []
+
+    def compile_nothing(nvcc, arch, source, library):
+        compiled.append(source.parent.name)
+        library.touch()
+
+    monkeypatch.setenv("SGLANG_DDTREE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(compiler, "_compile", compile_nothing)
+    compiler.build(120)
+    sources = shutil.copytree(paths.KERNELS, tmp_path / "kernels")
+    (sources / changed).write_text("// changed")
+    compiler.build(120, sources)
+    assert compiled == [*compiler.FAMILIES, *rebuilt]
+
+
+@needs_nvcc
+def test_a_family_that_does_not_compile_fails_only_those_who_require_it(monkeypatch, tmp_path):
+    sources = shutil.copytree(paths.KERNELS, tmp_path / "kernels")
+    (sources / "tree" / "bindings.cu").write_text("#error broken")
+    where = torch.device("cuda", 0)
+    monkeypatch.setattr(device, "_GPUS", {where: device.Gpu(120, 188, sources=sources)})
+    assert device.require(where, device.DEFRAG).permute_rows
+    with pytest.raises(compiler.CompileError, match="#error broken"):
+        device.require(where, device.TREE)
+
+
 @needs_nvcc
 def test_ranks_that_compile_at_once_share_one_library(monkeypatch, tmp_path):
     monkeypatch.setenv("SGLANG_DDTREE_CACHE_DIR", str(tmp_path))
@@ -101,7 +153,7 @@ def test_ranks_that_compile_at_once_share_one_library(monkeypatch, tmp_path):
         while len(list(here.glob("*.ready"))) < 3:
             assert time.monotonic() < deadline, "a rank never started"
             time.sleep(0.01)
-        assert compiler.build(120, here).exists()
+        assert compiler.build_family(120, "small", here).exists()
     """)
     ranks = [subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) for _ in range(3)]
     assert [rank.wait() for rank in ranks] == [0, 0, 0]

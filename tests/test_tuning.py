@@ -24,7 +24,7 @@ VERSION_1 = (
 
 def test_only_sm_90_takes_wgmma_and_a_switch_overrides_the_crossover():
     def takes(arch, rows, path=tuning.AUTO):
-        return device.Gpu(arch, 1, None, Tuning(wgmma_from_rows=33), path).takes_wgmma(rows)
+        return device.Gpu(arch, 1, Tuning(wgmma_from_rows=33), path).takes_wgmma(rows)
 
     assert [takes(90, 32), takes(90, 33), takes(120, 4000)] == [False, True, False]
     assert [takes(90, 4000, tuning.MMA), takes(90, 1, tuning.WGMMA)] == [False, True]

@@ -13,7 +13,6 @@ import torch
 
 from sglang_ddtree import ops
 from sglang_ddtree.ops import attention
-from sglang_ddtree.ops.device import has_kernels
 from sglang_ddtree.ops.tuning import MMA, WGMMA
 from tests import simulation
 from tests.cases import FORKED, make_case, on_kernel_path, tree_mask
@@ -28,7 +27,7 @@ def device(request, monkeypatch):
             yield "cuda"
         return
     if request.param == "simulated":
-        simulation.run_verify_on_cpu(monkeypatch)
+        simulation.run_kernels_on_cpu(monkeypatch)
     yield "cpu"
 
 
@@ -219,7 +218,7 @@ def test_values_out_of_range_are_never_silent(device, name, index, value, messag
     case = make_case(device, [20, 300, 20])
     expected = case.expected()
     getattr(case, name)[index] = value
-    if not has_kernels(case.q):
+    if not ops.device.has_kernels(case.q):
         with pytest.raises(ValueError, match=message):
             case.run()
     else:

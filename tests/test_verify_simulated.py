@@ -26,7 +26,7 @@ each_pool = pytest.mark.parametrize("fp8_scale", [None, 0.25], ids=["16-bit", "f
 
 @pytest.fixture(autouse=True)
 def simulated(monkeypatch):
-    simulation.run_verify_on_cpu(monkeypatch)
+    simulation.run_kernels_on_cpu(monkeypatch)
 
 
 def plan_in_tiles(prefix_lens, shape, partitions, min_partition_tiles=1):
@@ -82,7 +82,7 @@ def test_a_plan_gives_each_key_to_one_piece(seed):
 
 
 def test_one_long_request_among_short_ones_is_spread_over_the_card(monkeypatch):
-    simulation.run_verify_on_cpu(monkeypatch, sm_count=188)
+    simulation.run_kernels_on_cpu(monkeypatch, sm_count=188)
     lens = torch.tensor([30, 200_000, 0, 500])
     plan = ops.plan_verify(torch.zeros(4, 200_005, dtype=torch.int32), lens, nodes=5, heads=8)
     keys = [sum(p.end - p.begin for p in pieces) for pieces in pieces_by_partition(plan)]

@@ -67,13 +67,15 @@ def parse_report(
 
 
 def usages_of(arch: int, sources: Path = paths.KERNELS) -> list[Usage]:
+    """Builds every family, and reads what each of its kernels takes."""
     from sglang_ddtree.ops import compiler
 
     try:
-        report = compiler.build(arch, sources).with_suffix(".log").read_text()
+        libraries = compiler.build(arch, sources)
     except compiler.CompileError as error:
         raise CommandError(str(error)) from error
-    shared_bytes = compiler.load(arch, sources).dynamic_shared_bytes
+    report = "".join(library.with_suffix(".log").read_text() for library in libraries)
+    shared_bytes = compiler.load(arch, compiler.VERIFY, sources).dynamic_shared_bytes
     on_mma = {fp8: shared_bytes(fp8, False) for fp8 in (False, True)}
     return parse_report(report, on_mma, wgmma_shared=shared_bytes(False, True))
 

@@ -2,9 +2,8 @@
 
 import torch
 
-from sglang_ddtree.ops import checks, reference
+from sglang_ddtree.ops import checks, device, reference
 from sglang_ddtree.ops.checks import KEY_DIM, LATENT_DIM, ROPE_DIM
-from sglang_ddtree.ops.device import launch
 from sglang_ddtree.ops.plan import VerifyPlan, plan_verify
 
 _LOAD_BYTES = 16
@@ -61,7 +60,7 @@ def verify_attention(
         checks.expect_shape("out", out, batch, nodes, heads, LATENT_DIM)
         checks.expect_dtype("out", out, q.dtype)
 
-    if not q.is_cuda or batch == 0:
+    if not device.has_kernels(q) or batch == 0:
         q = q if q_rope is None else torch.cat([q, q_rope], dim=-1)
         return out.copy_(
             reference.verify_attention(q, pool, slots, prefix_lens, mask, sm_scale, kv_scale)
@@ -79,15 +78,21 @@ def verify_attention(
         raise ValueError(f"plan was made for (B, N, H, W) = {plan.shape}, not {shape}")
 
     q_parts = q.split([LATENT_DIM, ROPE_DIM], dim=-1) if q_rope is None else (q, q_rope)
-    launch(
+    device.launch(
         q.device,
+        device.VERIFY,
         "attend",
         *(_with_aligned_rows(part.detach().flatten(0, 1)) for part in q_parts),
         pool,
         slots if slots.stride(1) == 1 else slots.contiguous(),
         None if mask is None else mask.contiguous(),
-        *(plan.pieces, plan.partial_out, plan.partial_log_sum, out),
-        *(float(sm_scale), float(kv_scale), plan.on_wgmma and not fp8_pool),
+        plan.pieces,
+        plan.partial_out,
+        plan.partial_log_sum,
+        out,
+        float(sm_scale),
+        float(kv_scale),
+        plan.on_wgmma and not fp8_pool,
     )
     return out
 

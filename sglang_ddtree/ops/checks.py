@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from sglang_ddtree.ops import device
+
 LATENT_DIM = 512
 ROPE_DIM = 64
 KEY_DIM = LATENT_DIM + ROPE_DIM
@@ -28,7 +30,7 @@ def expect_dtype(name: str, tensor: torch.Tensor, *dtypes: torch.dtype) -> None:
 def expect_one_device(**tensors: torch.Tensor | None) -> None:
     devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
     if len(set(devices.values())) > 1:
-        places = ", ".join(f"{name} on {device}" for name, device in devices.items())
+        places = ", ".join(f"{name} on {where}" for name, where in devices.items())
         raise ValueError(f"all tensors must be on one device, but got {places}")
 
 
@@ -49,7 +51,7 @@ def check_layout(slots: torch.Tensor, prefix_lens: torch.Tensor, nodes: int, hea
 
 def check_queries(q: torch.Tensor, q_rope: torch.Tensor | None) -> None:
     expect_shape("q", q, "B", "N", "H", KEY_DIM if q_rope is None else LATENT_DIM)
-    cpu_only = () if q.is_cuda else (torch.float32, torch.float64)
+    cpu_only = () if device.has_kernels(q) else (torch.float32, torch.float64)
     expect_dtype("q", q, torch.bfloat16, torch.float16, *cpu_only)
     if q_rope is not None:
         expect_shape("q_rope", q_rope, *q.shape[:3], ROPE_DIM)

@@ -1,4 +1,8 @@
-"""Compiles kernels/ with nvcc, once for each source, compiler and architecture."""
+"""Compiles each family in kernels/ with nvcc, once for each source, compiler and architecture.
+
+A family is a folder with a bindings.cu. Each is a library of its own, so that a server compiles
+only what it uses.
+"""
 
 import functools
 import hashlib
@@ -14,6 +18,7 @@ from filelock import FileLock
 
 from sglang_ddtree import paths
 
+VERIFY, TREE, DEFRAG = FAMILIES = ("verify", "tree", "defrag")
 OLDEST_ARCH = 80
 WGMMA_ARCH = 90  # no earlier or later GPU has those instructions
 _FLAGS = [
@@ -59,15 +64,16 @@ def _run(command: list[str]) -> str:
     return done.stdout
 
 
-def _fingerprint(nvcc: str, sources: Path) -> str:
+def _fingerprint(nvcc: str, family: str, sources: Path) -> str:
+    """Hashes the tools, the family's folder and the shared headers, which are all it includes."""
     digest = hashlib.sha256()
     digest.update(repr([_run([nvcc, "--version"]), version("apache-tvm-ffi"), _FLAGS]).encode())
-    for source in sorted(sources.rglob("*.cu*")):
-        digest.update(source.name.encode() + source.read_bytes())
+    for source in sorted([*sources.glob("*.cu*"), *(sources / family).rglob("*.cu*")]):
+        digest.update(bytes(source.relative_to(sources)) + source.read_bytes())
     return digest.hexdigest()[:16]
 
 
-def _compile(nvcc: str, arch: int, sources: Path, library: Path) -> None:
+def _compile(nvcc: str, arch: int, source: Path, library: Path) -> None:
     from tvm_ffi import libinfo
 
     target = f"{arch}a" if arch == WGMMA_ARCH else arch
@@ -75,7 +81,7 @@ def _compile(nvcc: str, arch: int, sources: Path, library: Path) -> None:
         *(nvcc, *_FLAGS, f"-gencode=arch=compute_{target},code=sm_{target}"),
         *(f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"),
         *(f"-L{Path(libinfo.find_libtvm_ffi()).parent}", "-ltvm_ffi"),
-        *map(str, sorted(sources.glob("*/bindings.cu"))),
+        str(source),
     ]
     # Published by renaming, so that an interrupted compile leaves nothing half written.
     with tempfile.TemporaryDirectory(dir=library.parent) as staging:
@@ -84,8 +90,11 @@ def _compile(nvcc: str, arch: int, sources: Path, library: Path) -> None:
         staged.replace(library)
 
 
-def build(arch: int, sources: Path = paths.KERNELS) -> Path:
-    """The library for `arch` (120 for sm_120). The compiler's report lies beside it as .log."""
+def build_family(arch: int, family: str, sources: Path = paths.KERNELS) -> Path:
+    """Compiles one family for `arch` (120 for sm_120), unless it is cached, and names its library.
+
+    The compiler's report lies beside the library as .log.
+    """
     if arch < OLDEST_ARCH:
         raise CompileError(f"The ddtree kernels need sm_{OLDEST_ARCH} or later, not sm_{arch}.")
     nvcc = find_nvcc()
@@ -94,14 +103,14 @@ def build(arch: int, sources: Path = paths.KERNELS) -> Path:
             f"{nvcc} cannot compile for sm_{arch}. Check the architecture, or set CUDA_HOME to a "
             "CUDA toolkit of 13.0 or later."
         )
-    library = paths.cache_dir() / f"kernels-sm_{arch}-{_fingerprint(nvcc, sources)}.so"
+    library = paths.cache_dir() / f"{family}-sm_{arch}-{_fingerprint(nvcc, family, sources)}.so"
     if library.exists():
         return library
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(library.with_suffix(".lock")):  # every rank arrives here at once
             if not library.exists():
-                _compile(nvcc, arch, sources, library)
+                _compile(nvcc, arch, sources / family / "bindings.cu", library)
     except OSError as error:
         raise CompileError(
             f"Cannot write the compiled kernels to {library.parent} ({error}). "
@@ -110,8 +119,14 @@ def build(arch: int, sources: Path = paths.KERNELS) -> Path:
     return library
 
 
+def build(arch: int, sources: Path = paths.KERNELS) -> list[Path]:
+    """Builds every family, and names their libraries."""
+    return [build_family(arch, family, sources) for family in FAMILIES]
+
+
 @functools.cache
-def load(arch: int, sources: Path = paths.KERNELS) -> Any:
+def load(arch: int, family: str, sources: Path = paths.KERNELS) -> Any:
+    """Builds and loads a family. The result has an attribute for each entry point."""
     import tvm_ffi
 
-    return tvm_ffi.load_module(str(build(arch, sources)))
+    return tvm_ffi.load_module(str(build_family(arch, family, sources)))

@@ -1,28 +1,34 @@
-"""What a launch needs to know about its GPU."""
+"""Launches kernels, and holds what a launch needs to know about its GPU."""
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from sglang_ddtree import paths
 from sglang_ddtree.ops import compiler, tuning
 from sglang_ddtree.ops.tuning import AUTO, WGMMA, Tuning
+
+VERIFY = compiler.VERIFY  # `plan_verify` and `verify_attention`
+TREE = compiler.TREE  # building and accepting trees, and `KvLayers.move_accepted`
+DEFRAG = compiler.DEFRAG  # `slot_lists` and `KvLayers.permute`
 
 
 @dataclass(frozen=True)
 class Gpu:
     arch: int
     sm_count: int
-    kernels: Any
     tuning: Tuning = Tuning()
     path: str = AUTO
+    sources: Path = paths.KERNELS  # or a changed copy, to measure a candidate
 
     def takes_wgmma(self, rows: int) -> bool:
-        """For the verify kernel on a 16-bit pool."""
+        """Whether the verify kernel takes the `wgmma` path for this many rows on a 16-bit pool."""
         if self.path == AUTO:
             return self.arch == compiler.WGMMA_ARCH and rows >= self.tuning.wgmma_from_rows
         return self.path == WGMMA
@@ -32,17 +38,26 @@ _GPUS: dict[torch.device, Gpu] = {}
 
 
 def gpu(device: torch.device) -> Gpu:
-    """Compiles the kernels if this machine has not done so before."""
+    """Describes a CUDA device, with its cached tuning. It compiles nothing."""
     if device not in _GPUS:
         card = torch.cuda.get_device_properties(device)
         arch, sm_count = 10 * card.major + card.minor, card.multi_processor_count
         tuned = tuning.read(tuning.file_for(card.name, sm_count))
-        _GPUS[device] = Gpu(arch, sm_count, compiler.load(arch), tuned, tuning.forced_path(arch))
+        _GPUS[device] = Gpu(arch, sm_count, tuned, tuning.forced_path(arch))
     return _GPUS[device]
 
 
+def require(device: torch.device, family: str) -> Any:
+    """Loads a family's library for a CUDA device, compiling it if this machine has not yet.
+
+    A launch does so too. Call this at start-up, so that a `CompileError` stops the server there.
+    """
+    card = gpu(device)
+    return compiler.load(card.arch, family, card.sources)
+
+
 def forget_gpus() -> None:
-    """The next call reads their tuning again."""
+    """Drops every cached `Gpu`, so that the next call reads its tuning again."""
     _GPUS.clear()
 
 
@@ -58,21 +73,29 @@ def changed(device: torch.device, **fields: Any) -> Iterator[None]:
 
 
 def has_kernels(tensor: torch.Tensor) -> bool:
+    """Whether ops on this tensor launch kernels. If not, they run their torch references."""
     return tensor.is_cuda
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Through pinned memory, so that the host does not wait for the stream."""
+    """Copies an array to `device`. It goes through pinned memory, so the host does not wait."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def launch(device: torch.device, kernel: str, *arguments: object) -> None:
-    """torch's `Stream` objects and device guards would take longer than the launch itself."""
-    current = torch.cuda.current_device()
-    if device.index in (None, current):
-        stream = torch._C._cuda_getCurrentRawStream(current)
-        getattr(gpu(device).kernels, kernel)(*arguments, stream)
+def launch(device: torch.device, family: str, kernel: str, *arguments: object) -> None:
+    """Calls one of a family's entry points on the device's current stream.
+
+    It guards the device only if it must: that would take longer than the launch itself.
+    """
+    if (stream := _current_stream(device)) is not None:
+        getattr(require(device, family), kernel)(*arguments, stream)
         return
     with torch.cuda.device(device):
-        launch(device, kernel, *arguments)
+        launch(device, family, kernel, *arguments)
+
+
+def _current_stream(device: torch.device) -> int | None:
+    """The current stream's handle, or None if another device is current. A `Stream` is slower."""
+    current = torch.cuda.current_device()
+    return torch._C._cuda_getCurrentRawStream(current) if device.index in (None, current) else None

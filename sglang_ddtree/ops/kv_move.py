@@ -39,7 +39,9 @@ class KvLayers:
             tree_reference.move_accepted(self._buffers, slots, path)
             return
         slots = slots if slots.stride(1) == 1 else slots.contiguous()
-        device.launch(slots.device, "move_accepted", self._table, slots, path.contiguous())
+        device.launch(
+            slots.device, device.TREE, "move_accepted", self._table, slots, path.contiguous()
+        )
 
     def permute(self, moves: torch.Tensor, backward: bool = False) -> None:
         """Copies rows as if all were read before any is written, in one launch.
@@ -59,4 +61,12 @@ class KvLayers:
                 buffer[targets] = buffer[sources]
             return
         moves = moves if moves.stride(1) == 1 else moves.contiguous()
-        device.launch(moves.device, "permute_rows", self._table, self._widest_row, moves, backward)
+        device.launch(
+            moves.device,
+            device.DEFRAG,
+            "permute_rows",
+            self._table,
+            self._widest_row,
+            moves,
+            backward,
+        )

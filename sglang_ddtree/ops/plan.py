@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from sglang_ddtree.ops import checks
+from sglang_ddtree.ops import checks, device
 from sglang_ddtree.ops.checks import LATENT_DIM
-from sglang_ddtree.ops.device import gpu, launch
 
 _PIECE_INTS = 8
 _MAX_WAVES = 4
@@ -41,15 +40,15 @@ def count_partitions(row_tiles: int, sm_count: int) -> int:
 
 
 def allocate_plan(
-    shape: tuple[int, int, int, int], partitions: int, device: torch.device, on_wgmma: bool = False
+    shape: tuple[int, int, int, int], partitions: int, where: torch.device, on_wgmma: bool = False
 ) -> VerifyPlan:
     batch, nodes, heads, _ = shape
     partials = (2 * partitions if partitions > 1 else 0, nodes * heads)
     return VerifyPlan(
         shape,
-        torch.empty(partitions + batch, _PIECE_INTS, dtype=torch.int32, device=device),
-        torch.empty(*partials, LATENT_DIM, dtype=torch.int16, device=device),  # bf16 or fp16
-        torch.empty(partials, dtype=torch.float32, device=device),
+        torch.empty(partitions + batch, _PIECE_INTS, dtype=torch.int32, device=where),
+        torch.empty(*partials, LATENT_DIM, dtype=torch.int16, device=where),  # bf16 or fp16
+        torch.empty(partials, dtype=torch.float32, device=where),
         on_wgmma,
     )
 
@@ -57,8 +56,18 @@ def allocate_plan(
 def fill_plan(plan: VerifyPlan, prefix_lens: torch.Tensor, min_partition_keys: int) -> None:
     batch, nodes, _, width = plan.shape
     starts = plan.pieces.new_empty(batch + 1)
-    tensors = (prefix_lens.contiguous(), plan.pieces, starts)
-    launch(starts.device, "plan", *tensors, nodes, width - nodes, min_partition_keys, plan.on_wgmma)
+    device.launch(
+        starts.device,
+        device.VERIFY,
+        "plan",
+        prefix_lens.contiguous(),
+        plan.pieces,
+        starts,
+        nodes,
+        width - nodes,
+        min_partition_keys,
+        plan.on_wgmma,
+    )
 
 
 def plan_verify(
@@ -74,18 +83,18 @@ def plan_verify(
     The plan is right for any pool, and fastest for the kind that `fp8_pool` names.
     """
     checks.check_layout(slots, prefix_lens, nodes, heads)
-    (batch, width), device = slots.shape, slots.device
-    if not slots.is_cuda or batch == 0:
+    (batch, width), where = slots.shape, slots.device
+    if not device.has_kernels(slots) or batch == 0:
         return None
 
-    card = gpu(device)
+    card, kernels = device.gpu(where), device.require(where, device.VERIFY)
     on_wgmma = not fp8_pool and card.takes_wgmma(nodes * heads)
-    row_tiles = math.ceil(nodes * heads / card.kernels.block_rows(on_wgmma))
+    row_tiles = math.ceil(nodes * heads / kernels.block_rows(on_wgmma))
     partitions = count_partitions(row_tiles, card.sm_count)
     blocks_queue = partitions * row_tiles > card.sm_count
     tuned = card.tuning
     min_keys = tuned.queued_partition_keys if blocks_queue else tuned.partition_keys
 
-    plan = allocate_plan((batch, nodes, heads, width), partitions, device, on_wgmma)
+    plan = allocate_plan((batch, nodes, heads, width), partitions, where, on_wgmma)
     fill_plan(plan, prefix_lens, min_keys)
     return plan

@@ -33,7 +33,7 @@ def read_pages(table: np.ndarray, where: torch.device) -> torch.Tensor:
     counts = page_counts(table)
     pages = torch.empty(int(counts.sum()), dtype=torch.int32, device=where)
     if len(pages) and device.has_kernels(pages):
-        device.launch(where, "read_pages", _for_kernel(table, counts, where), pages)
+        device.launch(where, device.DEFRAG, "read_pages", _for_kernel(table, counts, where), pages)
     elif len(pages):
         np.concatenate([slots[::size] // size for slots, size in _views(table)], out=pages.numpy())
     return pages
@@ -45,7 +45,7 @@ def renumber(table: np.ndarray, new_pages: torch.Tensor) -> None:
     entries, where = int(table[:, LENGTH].sum()), new_pages.device
     if entries and device.has_kernels(new_pages):
         lists = _for_kernel(table, table[:, LENGTH], where)
-        device.launch(where, "renumber_slots", lists, entries, new_pages)
+        device.launch(where, device.DEFRAG, "renumber_slots", lists, entries, new_pages)
         return
     for slots, size in _views(table):
         is_in_pool = (slots >= 0) & (slots // size < len(new_pages))

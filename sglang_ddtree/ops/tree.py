@@ -76,7 +76,9 @@ def allocate_tree(batch: int, nodes: int, max_depth: int, where: torch.device | 
 def expand(lists: torch.Tensor, root_tokens: torch.Tensor, out: Tree) -> None:
     """Fills `out`, which is contiguous, from one part of candidates with B x D rows."""
     if device.has_kernels(lists):
-        device.launch(lists.device, "expand_tree", lists, root_tokens.long(), *out.tensors)
+        device.launch(
+            lists.device, device.TREE, "expand_tree", lists, root_tokens.long(), *out.tensors
+        )
         return
     grown = tree_reference.expand(lists, root_tokens, out.tokens.shape[1])
     for tensor, values in zip(out.tensors, grown, strict=True):
@@ -113,5 +115,5 @@ def accept_tree(tree: Tree, target_tokens: torch.Tensor) -> Accepted:
         return Accepted(*tree_reference.accept(tokens, parents, picks, width))
     path, emitted = picks.new_empty(batch, width), picks.new_empty(batch, width)
     outputs = (path, picks.new_empty(batch, dtype=torch.int32), picks.new_empty(batch), emitted)
-    device.launch(picks.device, "accept_tree", tokens, parents, picks, *outputs)
+    device.launch(picks.device, device.TREE, "accept_tree", tokens, parents, picks, *outputs)
     return Accepted(*outputs)

@@ -13,7 +13,7 @@ import tvm_ffi
 from tvm_ffi import libinfo
 
 from sglang_ddtree import paths
-from sglang_ddtree.ops import attention, compiler, device, plan
+from sglang_ddtree.ops import compiler, device, plan
 
 _HEADERS = Path(__file__).parent
 _ARCH = 120
@@ -33,7 +33,7 @@ def _stage(folder):
 
 
 @functools.cache
-def _library(*parts):
+def _library(family):
     try:
         nvcc = compiler.find_nvcc()
     except compiler.CompileError:
@@ -48,47 +48,30 @@ def _library(*parts):
             *(f"-I{_HEADERS}", "-include", "cuda_intrinsics.h"),
             *(f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"),
             *(f"-L{Path(libinfo.find_libtvm_ffi()).parent}", "-ltvm_ffi"),
-            *(sources / part / "bindings.cu" for part in parts),
+            sources / family / "bindings.cu",
             *("-o", library),
         ]
         subprocess.run(command, check=True)
         return tvm_ffi.load_module(str(library))
 
 
-def run_kernels_on_cpu(monkeypatch):
-    """Sends CPU tensors down the CUDA path of the tree and defragmentation ops."""
-    kernels = _library("tree", "defrag")
-    monkeypatch.setattr(device, "has_kernels", lambda tensor: True)
-    monkeypatch.setattr(device, "gpu", lambda where: device.Gpu(0, 1, kernels))
-    monkeypatch.setattr(device, "launch", lambda where, name, *args: kernels[name](*args, 0))
-
-
-def run_verify_on_cpu(monkeypatch, sm_count=4):
-    """Sends CPU tensors down the CUDA path of `plan_verify` and `verify_attention`.
+def run_kernels_on_cpu(monkeypatch, sm_count=4):
+    """Sends CPU tensors down the CUDA path of the ops, as far as their libraries' entry points.
 
     The card is an sm_120 with `sm_count` SMs, so that short prefixes split as long ones do.
     """
-    card = device.Gpu(_ARCH, sm_count, _library("verify"))
     allocate_plan = plan.allocate_plan
 
-    def launch(where, name, *arguments):
-        # tvm-ffi would ask for the stream of a torch tensor that claims to be on a GPU.
-        card.kernels[name](*map(_without_torch, arguments), 0)
-
     def allocate_poisoned(*arguments):
-        """Fresh memory may hold the right results of an earlier call."""
+        """Poisons a new plan. Fresh memory may hold the right results of an earlier call."""
         made = allocate_plan(*arguments)
         made.pieces.fill_(-1)
         made.partial_out.fill_(-1)  # NaN in bf16 and fp16
         made.partial_log_sum.fill_(torch.nan)
         return made
 
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    monkeypatch.setattr(plan, "gpu", lambda where: card)
+    monkeypatch.setattr(device, "has_kernels", lambda tensor: True)
+    monkeypatch.setattr(device, "_GPUS", {torch.device("cpu"): device.Gpu(_ARCH, sm_count)})
+    monkeypatch.setattr(device, "_current_stream", lambda where: 0)
+    monkeypatch.setattr(compiler, "load", lambda arch, family, sources: _library(family))
     monkeypatch.setattr(plan, "allocate_plan", allocate_poisoned)
-    for module in (plan, attention):
-        monkeypatch.setattr(module, "launch", launch)
-
-
-def _without_torch(argument):
-    return tvm_ffi.from_dlpack(argument) if isinstance(argument, torch.Tensor) else argument
