@@ -16,9 +16,10 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// The shuffle keeps the address in a register; else it is rebuilt, slowly, at every use.
+// Shared memory as a T. The shuffle keeps the address in a register; else it is rebuilt, slowly,
+// at every use.
 template <typename T>
-__device__ __forceinline__ T& pinned(void* shared) {
+__device__ __forceinline__ T& shared_ref(void* shared) {
   return *static_cast<T*>(
       __cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(shared), 0)));
 }
@@ -96,7 +97,7 @@ class Barrier {
 };
 
 template <int kBarrier, int kThreads>
-__device__ __forceinline__ void meet() {
+__device__ __forceinline__ void named_barrier_sync() {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
 }
 

@@ -60,7 +60,7 @@ def test_one_graph_replays_other_lengths_and_trees(kernel_path, fp8_scale):
         fresh = make_case("cuda", prefixes, seed=seed, **sizes)
         for name in ("q", "kv_pool", "slots", "prefix_lens", "mask"):
             getattr(live, name).copy_(getattr(fresh, name))
-        for stale in (out, plan.partial_out.view(out.dtype), plan.partial_log_sum):
+        for stale in (out, plan.partial_out.view(out.dtype), plan.partial_lse):
             stale.fill_(torch.nan)
         graph.replay()
         fresh.check(out)

@@ -21,7 +21,7 @@ void select_as(TensorView logits, int first_token, Lists out, int64_t stream) {
               data<Logit>(logits), logits.stride(0), int(logits.size(1)), first_token, out);
 }
 
-// logits [rows, vocab]; lists has one part for each `tokens_a_part()` tokens.
+// logits [rows, vocab]; lists has one part for each `tokens_per_part()` tokens.
 void select_candidates(TensorView logits, int first_token, TensorView lists, int64_t stream) {
   const auto select = logits.dtype().code == kDLBfloat ? select_as<__nv_bfloat16>
                       : logits.dtype().bits == 16      ? select_as<__half>
@@ -29,7 +29,7 @@ void select_candidates(TensorView logits, int first_token, TensorView lists, int
   select(logits, first_token, lists_in(lists), stream);
 }
 
-// merged has one part for each `parts_a_merge(length)` of lists.
+// merged has one part for each `parts_per_merge(length)` of lists.
 void merge_candidates(TensorView lists, TensorView merged, int64_t stream) {
   const Lists out = lists_in(merged);
   launch_grid(ddtree_merge, dim3(out.rows, out.parts), kThreads, stream, lists_in(lists), out);
@@ -79,9 +79,9 @@ void move_accepted(TensorView layers, TensorView slots, TensorView path, int64_t
   launch_grid(ddtree_move_accepted, dim3(path.size(0), layers.size(0)), kMoveThreads, stream, p);
 }
 
-int64_t tokens_a_part() { return kBlockKeys; }
+int64_t tokens_per_part() { return kBlockKeys; }
 
-int64_t parts_a_merge(int length) { return lists_a_block_merges(length); }
+int64_t parts_per_merge(int length) { return lists_per_block(length); }
 
 }  // namespace
 
@@ -90,7 +90,7 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(merge_candidates, merge_candidates);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(expand_tree, expand_tree);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(accept_tree, accept_tree);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(move_accepted, move_accepted);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(tokens_a_part, tokens_a_part);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(parts_a_merge, parts_a_merge);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(tokens_per_part, tokens_per_part);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(parts_per_merge, parts_per_merge);
 
 }  // namespace ddtree::tree

@@ -46,10 +46,10 @@ struct Lists {
   __device__ __forceinline__ Key* keys(int part, int row) const {
     return words + (int64_t{part} * rows + row) * (length + 1);
   }
-  __device__ __forceinline__ float log_sum(int part, int row) const {
+  __device__ __forceinline__ float lse(int part, int row) const {
     return __int_as_float(static_cast<int>(keys(part, row)[length]));
   }
-  __device__ __forceinline__ void set_log_sum(int part, int row, float value) const {
+  __device__ __forceinline__ void set_lse(int part, int row, float value) const {
     keys(part, row)[length] = __float_as_int(value);
   }
 };

@@ -36,7 +36,7 @@ struct Growth {
     const Key key = p.lists.keys(0, row)[children[node]];
     if (key == kNoKey) return;
     const float logit = logit_of(key);
-    const float step = logit == -INFINITY ? logit : fminf(logit - p.lists.log_sum(0, row), 0.0f);
+    const float step = logit == -INFINITY ? logit : fminf(logit - p.lists.lse(0, row), 0.0f);
     offer[node] = ordered(log_prob[node] + step);
     offered_token[node] = token_of(key);
   }

@@ -101,19 +101,19 @@ __global__ void __launch_bounds__(kThreads)
     values[i] = exists ? tidy(static_cast<float>(logits[row * row_stride + column])) : -INFINITY;
     keys[i] = exists ? make_key(values[i], first_token + column) : kNoKey;
   }
-  const float log_sum = block_log_sum_exp(values);
-  if (threadIdx.x == 0) out.set_log_sum(part, row, log_sum);
+  const float lse = block_log_sum_exp(values);
+  if (threadIdx.x == 0) out.set_lse(part, row, lse);
   write_best(keys, out.length, out.keys(part, row));
 }
 
-__host__ __device__ constexpr int lists_a_block_merges(int length) {
+__host__ __device__ constexpr int lists_per_block(int length) {
   return kBlockKeys / length < kThreads ? kBlockKeys / length : kThreads;
 }
 
 // Grid (rows, out.parts).
 __global__ void __launch_bounds__(kThreads) ddtree_merge(Lists in, Lists out) {
   const int row = blockIdx.x, part = blockIdx.y, thread = threadIdx.x;
-  const int most = lists_a_block_merges(in.length), first = part * most;
+  const int most = lists_per_block(in.length), first = part * most;
   const int lists = in.parts - first < most ? in.parts - first : most;
   ThreadKeys keys;
 #pragma unroll
@@ -122,9 +122,9 @@ __global__ void __launch_bounds__(kThreads) ddtree_merge(Lists in, Lists out) {
     const int at = i * kThreads + thread, rank = at / lists;
     keys[i] = rank < in.length ? in.keys(first + at % lists, row)[rank] : kNoKey;
   }
-  const float values[] = {thread < lists ? in.log_sum(first + thread, row) : -INFINITY};
-  const float log_sum = block_log_sum_exp(values);
-  if (thread == 0) out.set_log_sum(part, row, log_sum);
+  const float values[] = {thread < lists ? in.lse(first + thread, row) : -INFINITY};
+  const float lse = block_log_sum_exp(values);
+  if (thread == 0) out.set_lse(part, row, lse);
   write_best(keys, out.length, out.keys(part, row));
 }
 

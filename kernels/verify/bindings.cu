@@ -41,7 +41,7 @@ void plan(TensorView prefix_lens, TensorView pieces, TensorView starts, int node
 // q_latent [batch * nodes, heads, 512], q_rope [batch * nodes, heads, 64], pool [slots, 576].
 void attend(TensorView q_latent, TensorView q_rope, TensorView pool, TensorView slots,
             Optional<TensorView> mask, TensorView pieces, TensorView partial_out,
-            TensorView partial_log_sum, TensorView out, double sm_scale, double kv_scale,
+            TensorView partial_lse, TensorView out, double sm_scale, double kv_scale,
             bool on_wgmma, int64_t stream) {
   Params p = {};
   p.q_latent = query_part(q_latent);
@@ -55,7 +55,7 @@ void attend(TensorView q_latent, TensorView q_rope, TensorView pool, TensorView 
   p.plan = data<Piece>(pieces);
   p.out = data<uint16_t>(out);
   p.partial_out = data<uint16_t>(partial_out);
-  p.partial_log_sum = data<float>(partial_log_sum);
+  p.partial_lse = data<float>(partial_lse);
   p.nodes = out.size(1);
   p.heads = out.size(2);
   p.rows = p.nodes * p.heads;

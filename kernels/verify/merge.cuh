@@ -25,8 +25,8 @@ struct Merge {
     for (float& value : values) value *= factor;
   }
 
-  __device__ __forceinline__ void add(const uint4& column, float log_sum) {
-    const float weight = ptx::exp2(log_sum - reference);
+  __device__ __forceinline__ void add(const uint4& column, float lse) {
+    const float weight = ptx::exp2(lse - reference);
     const uint32_t words[] = {column.x, column.y, column.z, column.w};
     sum += weight;
 #pragma unroll
@@ -79,11 +79,11 @@ class Fetched {
       const int64_t first_row =
           int64_t{partial_index(piece.first_partition + split, split == 0)} * p.rows;
       columns_[i] = {};
-      log_sums_[i] = -INFINITY;
+      lses_[i] = -INFINITY;
       if (split < piece.splits) {
         const uint4* partial = reinterpret_cast<const uint4*>(p.partial_out);
         columns_[i] = partial[first_row * kRowColumns + column];
-        log_sums_[i] = p.partial_log_sum[first_row + column / kRowColumns];
+        lses_[i] = p.partial_lse[first_row + column / kRowColumns];
       }
     }
   }
@@ -92,15 +92,15 @@ class Fetched {
   __device__ __forceinline__ void add_to(Merge<T>& merge) const {
     float highest = merge.reference;
 #pragma unroll
-    for (const float log_sum : log_sums_) highest = fmaxf(highest, log_sum);
+    for (const float lse : lses_) highest = fmaxf(highest, lse);
     merge.rebase(highest);
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) merge.add(columns_[i], log_sums_[i]);
+    for (int i = 0; i < kLoads; ++i) merge.add(columns_[i], lses_[i]);
   }
 
  private:
   uint4 columns_[kLoads];
-  float log_sums_[kLoads];
+  float lses_[kLoads];
 };
 
 }  // namespace ddtree::verify

@@ -50,9 +50,9 @@ struct Params {
   int64_t slots_stride;
   const uint8_t* mask;  // [batch, nodes, nodes]; null for a chain
   const Piece* plan;
-  uint16_t* out;           // [batch, rows, 512]
-  uint16_t* partial_out;   // [2 * partitions, rows, 512], each normalised by its own sum
-  float* partial_log_sum;  // [2 * partitions, rows], base 2
+  uint16_t* out;          // [batch, rows, 512]
+  uint16_t* partial_out;  // [2 * partitions, rows, 512], each normalised by its own sum
+  float* partial_lse;     // [2 * partitions, rows], log-sum-exp in base 2
   int nodes, heads, rows;
   float score_scale;  // sm_scale * kv_scale * log2(e)
   float value_scale;

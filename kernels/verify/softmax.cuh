@@ -77,8 +77,8 @@ class OnlineSoftmax {
   // It first multiplies them by `scale`, which is positive. It has no branch, so that the compiler
   // can spread it between another tile's MMAs.
   template <int kKeys>
-  __device__ __forceinline__ void weigh(Scores<kKeys>& scores, float (&rescale)[2],
-                                        float scale = 1.0f) {
+  __device__ __forceinline__ void update(Scores<kKeys>& scores, float (&rescale)[2],
+                                         float scale = 1.0f) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       float peak = scores.at(r, 0);
@@ -112,13 +112,13 @@ class OnlineSoftmax {
     weights.scale(inverse);
   }
 
-  // After `normalise`, what the combine kernel weighs this piece by.
-  __device__ __forceinline__ void store_log_sums(const Params& p, const Piece& piece,
-                                                 int first_row) const {
+  // Stores each row's log-sum-exp, after `normalise`. The combine kernel weighs the piece by it.
+  __device__ __forceinline__ void store_lse(const Params& p, const Piece& piece,
+                                            int first_row) const {
     const Lane lane;
     const int row = first_row + lane.row + 8 * lane.pair;
     if (piece.partial >= 0 && lane.pair < 2 && row < p.rows) {
-      p.partial_log_sum[int64_t{piece.partial} * p.rows + row] =
+      p.partial_lse[int64_t{piece.partial} * p.rows + row] =
           lane.pair == 0 ? reference_[0] + __log2f(sum_[0]) : reference_[1] + __log2f(sum_[1]);
     }
   }

@@ -88,7 +88,7 @@ def verify_attention(
         None if mask is None else mask.contiguous(),
         plan.pieces,
         plan.partial_out,
-        plan.partial_log_sum,
+        plan.partial_lse,
         out,
         float(sm_scale),
         float(kv_scale),

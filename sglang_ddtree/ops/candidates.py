@@ -16,7 +16,7 @@ def select(logits: torch.Tensor, length: int, first_token: int = 0) -> torch.Ten
         return tree_reference.select(logits, length, first_token)
     rows, vocab = logits.shape
     kernels = device.require(logits.device, device.TREE)
-    parts = max(math.ceil(vocab / kernels.tokens_a_part()), 1)
+    parts = max(math.ceil(vocab / kernels.tokens_per_part()), 1)
     lists = logits.new_empty(parts, rows, length + 1, dtype=torch.int64)
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     device.launch(
@@ -30,7 +30,7 @@ def merge(lists: torch.Tensor) -> torch.Tensor:
     if not device.has_kernels(lists):
         return tree_reference.merge(lists)
     while len(lists) > 1:
-        group = device.require(lists.device, device.TREE).parts_a_merge(lists.shape[2] - 1)
+        group = device.require(lists.device, device.TREE).parts_per_merge(lists.shape[2] - 1)
         merged = lists.new_empty(math.ceil(len(lists) / group), *lists.shape[1:])
         device.launch(lists.device, device.TREE, "merge_candidates", lists, merged)
         lists = merged

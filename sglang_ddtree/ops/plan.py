@@ -20,12 +20,12 @@ class VerifyPlan:
     shape: tuple[int, int, int, int]  # batch, nodes, heads, width of the slot table
     pieces: torch.Tensor
     partial_out: torch.Tensor
-    partial_log_sum: torch.Tensor
+    partial_lse: torch.Tensor
     on_wgmma: bool = False
 
     @property
     def nbytes(self) -> int:
-        return self.pieces.nbytes + self.partial_out.nbytes + self.partial_log_sum.nbytes
+        return self.pieces.nbytes + self.partial_out.nbytes + self.partial_lse.nbytes
 
 
 def count_partitions(row_tiles: int, sm_count: int) -> int:

@@ -67,7 +67,7 @@ def run_kernels_on_cpu(monkeypatch, sm_count=4):
         made = allocate_plan(*arguments)
         made.pieces.fill_(-1)
         made.partial_out.fill_(-1)  # NaN in bf16 and fp16
-        made.partial_log_sum.fill_(torch.nan)
+        made.partial_lse.fill_(torch.nan)
         return made
 
     monkeypatch.setattr(device, "has_kernels", lambda tensor: True)

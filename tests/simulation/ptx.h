@@ -6,7 +6,7 @@
 #include "cuda_intrinsics.h"
 
 namespace ddtree::verify::mma {
-inline thread_local uint4 shared[1];  // what the kernel declares; `pinned` gives the real memory
+inline thread_local uint4 shared[1];  // as the kernel declares; `shared_ref` gives the real memory
 }
 
 namespace ddtree::ptx {
@@ -27,7 +27,7 @@ inline void require_shared(const void* address) {
 }
 
 template <typename T>
-T& pinned(void*) {
+T& shared_ref(void*) {
   std::vector<uint4>& memory = simulation::dynamic_shared;
   simulation::require(sizeof(T) <= memory.size() * sizeof(uint4), "too little shared memory");
   return *reinterpret_cast<T*>(memory.data());
@@ -91,7 +91,7 @@ class alignas(8) Barrier {
 static_assert(sizeof(Barrier) == sizeof(uint64_t));
 
 template <int kBarrier, int kThreads>
-void meet() {
+void named_barrier_sync() {
   simulation::wait(simulation::block.barriers[kBarrier], kThreads);
 }
 

@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kAttendThreads, 1)
   using V = Variant<Query, Stored>;
   static_assert(sizeof(Pipeline<V>) <= kSharedLimit);
   extern __shared__ uint4 shared[];
-  Pipeline<V>& ring = ptx::pinned<Pipeline<V>>(shared);
+  Pipeline<V>& ring = ptx::shared_ref<Pipeline<V>>(shared);
 
   const int all_groups = ceil_div(p.rows, kGroupRows);
   const int first_group = blockIdx.x * all_groups / gridDim.x;
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kAttendThreads, 1)
     } else if (warp < kLoneGroupSlices) {
       multiply_lone_group(p, ring, piece, warp, first_row);
     } else {
-      weigh_lone_group(p, ring, piece, first_row);
+      run_lone_group_softmax(p, ring, piece, first_row);
     }
   } else if (warp < groups) {
     run_scorer(p, ring, piece, warp, first_row + warp * kGroupRows);

@@ -1,5 +1,5 @@
 // The scorers for fp8 pools, in a block with one group of rows. That has too few MMAs to hide a
-// softmax, so two warps only multiply, and one only weighs.
+// softmax, so two warps only multiply, and the third runs only the softmax.
 #pragma once
 
 #include "fp8_scorer.cuh"
@@ -28,14 +28,14 @@ __device__ __forceinline__ void multiply_lone_group(const Params& p, Pipeline<V>
       even[0].scale(queries.scales[0]);
       give_slice(ring, turn, 0, slice, lane, even[0]);
       ring.scored[at.stage].arrive();
-      meet_scorers();
+      sync_scorers();
     }
   } while (next_piece(p, piece));
 }
 
 template <typename V>
-__device__ __forceinline__ void weigh_lone_group(const Params& p, Pipeline<V>& ring, Piece piece,
-                                                 int first_row) {
+__device__ __forceinline__ void run_lone_group_softmax(const Params& p, Pipeline<V>& ring,
+                                                       Piece piece, int first_row) {
   Cursor<V::kStages> at;
   int turn = 0;
   do {
@@ -45,16 +45,16 @@ __device__ __forceinline__ void weigh_lone_group(const Params& p, Pipeline<V>& r
       const bool holds_nodes = key + kTileKeys > piece.prefix_len;
       const uint32_t hidden = holds_nodes ? TileScores::hidden(p, piece, key, first_row) : 0;
       ring.loaded[at.stage].wait(at.parity);  // so the stage's last weights have been read
-      meet_scorers();
+      sync_scorers();
       TileScores scores = sum_slices<kLoneGroupSlices>(ring, turn, 0, lane);
       scores.hide(hidden);
       float rescale[2];
-      softmax.weigh(scores, rescale);
+      softmax.update(scores, rescale);
       if (key + kTileKeys >= piece.end) softmax.normalise(scores, rescale);
       publish(ring.stages[at.stage], 0, lane, scores, rescale);
       ring.scored[at.stage].arrive();
     }
-    softmax.store_log_sums(p, piece, first_row);
+    softmax.store_lse(p, piece, first_row);
   } while (next_piece(p, piece));
 }
 

@@ -68,7 +68,7 @@ class Fp8Queries {
     }
     scales[group][r] = p.score_scale;
     if constexpr (std::is_same_v<typename V::Query, bf16>) {
-      scales[group][r] *= narrow(words);
+      scales[group][r] *= rescale_to_fp16(words);
     } else {
       const uint32_t keep = static_cast<uint32_t>((row - p.rows) >> 31);  // see queries.cuh
 #pragma unroll
@@ -77,7 +77,7 @@ class Fp8Queries {
   }
 
   // bf16 has more range than fp16. Divides the row by the power of two that just makes it fit.
-  static __device__ __forceinline__ float narrow(uint32_t (&words)[kWords]) {
+  static __device__ __forceinline__ float rescale_to_fp16(uint32_t (&words)[kWords]) {
     __nv_bfloat162 peaks = {};
 #pragma unroll
     for (const uint32_t word : words) peaks = __hmax2(peaks, __habs2(bf16_pair(word)));

@@ -1,5 +1,5 @@
 // A scorer warp for fp8 pools. So that each value is widened once, the three scorers split the
-// dimensions and not the rows. They trade partial scores, and each weighs one group of rows.
+// dimensions and not the rows. They trade partial scores, and each runs one group's softmax.
 #pragma once
 
 #include "fp8_queries.cuh"
@@ -7,7 +7,9 @@
 
 namespace ddtree::verify::mma {
 
-__device__ __forceinline__ void meet_scorers() { ptx::meet<1, kMaxGroups * ptx::kWarpSize>(); }
+__device__ __forceinline__ void sync_scorers() {
+  ptx::named_barrier_sync<1, kMaxGroups * ptx::kWarpSize>();
+}
 
 __device__ __forceinline__ void give_slice(Slices<true>& slices, int turn, int group, int slice,
                                            const Lane& lane, const TileScores& scores) {
@@ -52,12 +54,12 @@ __device__ __forceinline__ void run_fp8_scorer(const Params& p, Pipeline<V>& rin
     int pending_stage = at.stage;
     uint32_t pending_hidden = ~0u;
 
-    const auto weigh_pending = [&](bool exists, bool is_last, auto meanwhile) {
-      meet_scorers();
+    const auto update_pending = [&](bool exists, bool is_last, auto meanwhile) {
+      sync_scorers();
       TileScores scores = sum_slices<kMaxGroups>(ring, turn ^ 1, group, lane);
       scores.hide(pending_hidden);
       float rescale[2];
-      softmax.weigh(scores, rescale);
+      softmax.update(scores, rescale);
       if (is_last) softmax.normalise(scores, rescale);
       meanwhile();
       if (has_group) publish(ring.stages[pending_stage], group, lane, scores, rescale);
@@ -72,7 +74,7 @@ __device__ __forceinline__ void run_fp8_scorer(const Params& p, Pipeline<V>& rin
         queries.multiply(ring.stages[at.stage], slice, chunk, lane, products);
       };
       multiply(0);
-      weigh_pending(key != piece.begin, false, [&] { multiply(1); });
+      update_pending(key != piece.begin, false, [&] { multiply(1); });
       multiply(2);
 #pragma unroll
       for (int other = 0; other < kGroups; ++other) {
@@ -82,8 +84,8 @@ __device__ __forceinline__ void run_fp8_scorer(const Params& p, Pipeline<V>& rin
       pending_stage = at.stage;
       pending_hidden = hidden;
     }
-    weigh_pending(true, true, [] {});
-    if (has_group) softmax.store_log_sums(p, piece, group_row);
+    update_pending(true, true, [] {});
+    if (has_group) softmax.store_lse(p, piece, group_row);
   } while (next_piece(p, piece));
 }
 

@@ -37,7 +37,7 @@ __device__ __forceinline__ void run_scorer(const Params& p, Pipeline<V>& ring, P
       const uint32_t hidden = holds_nodes ? TileScores::hidden(p, piece, key, first_row) : 0;
       ring.loaded[at.stage].wait(at.parity);
       TileScores scores;
-      softmax.weigh(pending, rescale);
+      softmax.update(pending, rescale);
       queries.multiply(ring.stages[at.stage], lane, scores.fragments, [&] {
         publish(ring.stages[pending_stage], group, lane, pending, rescale);
         if (key != piece.begin) ring.scored[pending_stage].arrive();
@@ -47,11 +47,11 @@ __device__ __forceinline__ void run_scorer(const Params& p, Pipeline<V>& ring, P
       pending = scores;
       pending_stage = at.stage;
     }
-    softmax.weigh(pending, rescale);
+    softmax.update(pending, rescale);
     softmax.normalise(pending, rescale);
     publish(ring.stages[pending_stage], group, lane, pending, rescale);
     ring.scored[pending_stage].arrive();
-    softmax.store_log_sums(p, piece, first_row);
+    softmax.store_lse(p, piece, first_row);
   } while (next_piece(p, piece));
 }
 

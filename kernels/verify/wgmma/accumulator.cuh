@@ -72,7 +72,7 @@ __device__ __forceinline__ void run_accumulator(const Params& p, Pipeline& ring,
         refill.finish(ring, at.stage == 0 ? kStages - 1 : at.stage - 1, warp);
         ptx::wait_for_mmas(outputs);
       }
-      meet_accumulators();
+      sync_accumulators();
       if (const int ahead = key + kStages * kTileKeys; ahead < piece.end) {
         refill.start(p, piece, ring, at.stage, warp, slot, ahead);
         slot = fetch_slot(p, piece, ahead + kTileKeys + own_row(warp));

@@ -12,7 +12,7 @@ template <typename T>
 __global__ void __launch_bounds__(kAttendThreads, 1)
     ddtree_verify_wgmma(const __grid_constant__ Params p) {
   extern __shared__ Pipeline pipelines[];
-  Pipeline& ring = ptx::pinned<Pipeline>(pipelines);
+  Pipeline& ring = ptx::shared_ref<Pipeline>(pipelines);
   if (threadIdx.x < kStages) {
     ring.loaded[threadIdx.x].init(kAccumulatorThreads);
     ring.scored[threadIdx.x].init(ptx::kWarpgroupThreads);

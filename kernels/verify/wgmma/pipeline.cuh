@@ -77,7 +77,12 @@ struct Pipeline {
 };
 constexpr int kSharedBytes = offsetof(Pipeline, scored) + sizeof(Pipeline::scored);
 
-__device__ __forceinline__ void meet_accumulators() { ptx::meet<1, kAccumulatorThreads>(); }
-__device__ __forceinline__ void meet_scorer() { ptx::meet<2, ptx::kWarpgroupThreads>(); }
+__device__ __forceinline__ void sync_accumulators() {
+  ptx::named_barrier_sync<1, kAccumulatorThreads>();
+}
+
+__device__ __forceinline__ void sync_scorer() {
+  ptx::named_barrier_sync<2, ptx::kWarpgroupThreads>();
+}
 
 }  // namespace ddtree::verify::wgmma

@@ -35,7 +35,7 @@ class Queries {
     ptx::show_shared_to_mmas();
     ring.scored[at.stage].arrive();
     at.advance();
-    meet_scorer();
+    sync_scorer();
   }
 
   // Calls `near_end` when a few MMAs are still to run.
@@ -70,7 +70,7 @@ template <typename T>
 __device__ __forceinline__ void publish(Pipeline& ring, int stage, int warp,
                                         const TileScores& weights, const float (&rescale)[2]) {
   const Lane lane{int(threadIdx.x % ptx::kWarpSize)};
-  meet_scorer();  // every warp has read the rope
+  sync_scorer();  // every warp has read the rope
 #pragma unroll
   for (int step = 0; step < kTileKeys / 16; ++step) {
     ptx::store_matrices(ring.tiles[stage].fragment(4 * kWeightsPanel + step, warp, lane),
@@ -106,13 +106,13 @@ __device__ __forceinline__ void run_scorer(const Params& p, Pipeline& ring, Piec
       });
       if (holds_nodes) scores.hide(hidden);
       float rescale[2];
-      softmax.weigh(scores, rescale, scale);
+      softmax.update(scores, rescale, scale);
       if (key + kTileKeys >= piece.end) softmax.normalise(scores, rescale);
       publish<T>(ring, last_stage = at.stage, warp, scores, rescale);
     }
     ptx::show_shared_to_mmas();
     ring.scored[last_stage].arrive();
-    softmax.store_log_sums(p, piece, first_row);
+    softmax.store_lse(p, piece, first_row);
   } while (next_piece(p, piece));
 }
 
