@@ -16,8 +16,8 @@ import openai
 
 from bench import budget_report, machine
 from sglang_ddtree.cli import chat
-from sglang_ddtree.cli.server import Server
 from sglang_ddtree.errors import CommandError
+from sglang_ddtree.launch.server import Server
 from sglang_ddtree.ops.tree import MAX_BUDGET
 
 FORMAT_VERSION = 1

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bench import defrag_plugin, stand_in
-from sglang_ddtree.cli.server import Server
+from sglang_ddtree.launch.server import Server
 
 _USERS, _ROUNDS, _TOKENS = 2, 3, 96
 _FLAGS = (

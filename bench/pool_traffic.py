@@ -76,7 +76,7 @@ class Traffic:
     ) -> None:
         from sglang.srt.mem_cache import common
 
-        from sglang_ddtree.compat.installed import seams
+        from sglang_ddtree.compat.installed import sglang_api
 
         self.cache, self.rng, self._write, self._common = cache, random.Random(seed), write, common
         self._prompt_tokens, self._answer_tokens = prompt_tokens, answer_tokens
@@ -84,7 +84,7 @@ class Traffic:
         self.table = cache.req_to_token_pool.req_to_token
         options = {} if release.IS_1_0 else {"reserve": _RESERVE}
         self.wanted_lengths = functools.partial(
-            pkgutil.resolve_name(seams.DECODE_ALLOCATION), **options
+            pkgutil.resolve_name(sglang_api.DECODE_ALLOCATION), **options
         )
         self.running: list[Any] = []
         self.tokens_written = self.admitted = 0

@@ -21,9 +21,9 @@ import aiohttp
 from bench import machine, prompt_files, serving_report, stand_in, users
 from bench.endpoint import Endpoint
 from sglang_ddtree import paths
-from sglang_ddtree.cli.server import Server
 from sglang_ddtree.errors import CommandError
-from sglang_ddtree.speculation.governor.ladder import AUTO, OFF
+from sglang_ddtree.launch.server import Server
+from sglang_ddtree.settings.ladder import AUTO, OFF
 
 FORMAT_VERSION = 1
 _LEAD_IN_SECONDS = 0.25

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sglang_ddtree.speculation.governor.ladder import AUTO, OFF
+from sglang_ddtree.settings.ladder import AUTO, OFF
 
 Row = dict[str, Any]
 Results = dict[str, Any]

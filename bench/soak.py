@@ -19,8 +19,8 @@ import psutil
 
 from bench import defrag_plugin, machine, plugins, soak_requests
 from bench.soak_requests import Request
-from sglang_ddtree.cli.server import Server
 from sglang_ddtree.errors import CommandError
+from sglang_ddtree.launch.server import Server
 
 FORMAT_VERSION = 1
 _WAVES = 10

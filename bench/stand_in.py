@@ -13,8 +13,8 @@ from typing import Any
 import yaml
 
 from bench import plugins, sm120_plugin, stand_in_plugin
-from sglang_ddtree.cli.server import Server
 from sglang_ddtree.errors import CommandError
+from sglang_ddtree.launch.server import Server
 
 LABEL = "Kimi TP8 rank stand-in (random weights)"
 LAYERS = 61

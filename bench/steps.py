@@ -14,8 +14,8 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python bench/steps.py`
 
 from bench import machine, stand_in
-from sglang_ddtree.cli.server import Server
 from sglang_ddtree.errors import CommandError
+from sglang_ddtree.launch.server import Server
 
 FORMAT_VERSION = 1
 _REPEATS = 3

@@ -12,9 +12,9 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_platform
 
-from sglang_ddtree.allreduce import watchdog
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.errors import UnsupportedError
+from sglang_ddtree.patches import watchdog
 from sglang_ddtree.patches.status import NOT_SM120, State, Status
 
 OFF_FLAG = "--enforce-disable-flashinfer-allreduce-fusion"

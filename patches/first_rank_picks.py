@@ -12,14 +12,14 @@ import torch
 from sglang.srt.environ import envs
 
 from sglang_ddtree.compat import hooks
-from sglang_ddtree.compat.installed import seams
+from sglang_ddtree.compat.installed import sglang_api
 from sglang_ddtree.patches.status import State, Status
 
 
 @functools.cache
 def apply() -> Status:
     hooks.wrap("sglang.srt.layers.sampler.Sampler._sync_token_ids_across_tp", _broadcast)
-    seams.broadcast_greedy_eagle_picks()
+    sglang_api.broadcast_greedy_eagle_picks()
     if not envs.SGLANG_SPEC_TP_SYNC.is_set():  # it governs DFLASH's own steps
         envs.SGLANG_SPEC_TP_SYNC.set("all")
     return Status(State.APPLIED, "each step's tokens are broadcast from the first rank")

@@ -6,7 +6,7 @@ SGLang leaves a fixed share of the card, whatever the vocabulary, the context an
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.environ import envs
@@ -18,6 +18,10 @@ from sglang_ddtree.errors import UnsupportedError
 from sglang_ddtree.patches import memory_sizes
 from sglang_ddtree.patches.memory_estimate import LOGITS_AT_ONCE, Estimate, estimate
 from sglang_ddtree.patches.status import State, Status
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
@@ -34,16 +38,18 @@ _FLAGS = {
 
 
 @functools.cache
-def apply() -> Status:
-    hooks.wrap(f"{_SCHEDULER}.init_model_worker", _start)
+def apply(ladder: memory_sizes.Widths | None = None) -> Status:
+    hooks.wrap(f"{_SCHEDULER}.init_model_worker", functools.partial(_start, ladder))
     return Status(State.APPLIED, "the KV pool leaves room for the largest admitted load")
 
 
-def _start(original: Callable[[Any], None], scheduler: Any) -> None:
+def _start(
+    ladder: memory_sizes.Widths | None, original: Callable[[Any], None], scheduler: "Scheduler"
+) -> None:
     if not envs.SGLANG_LOGPROB_CHUNK_SIZE.is_set():  # its 2,048 rows take 4 GB at Kimi's vocabulary
         rows = LOGITS_AT_ONCE // scheduler.model_config.vocab_size
         envs.SGLANG_LOGPROB_CHUNK_SIZE.set(min(rows, envs.SGLANG_LOGPROB_CHUNK_SIZE.get()))
-    reserve = _Reserve(scheduler)
+    reserve = _Reserve(scheduler, ladder)
     hooks.wrap(f"{_POOLS}._profile_available_bytes", reserve.pool_bytes)
     hooks.wrap(f"{_POOLS}.resolve_max_num_reqs", reserve.most_requests)
     hooks.wrap(f"{_SCHEDULER}.init_memory_pools", reserve.note_pools)
@@ -52,7 +58,7 @@ def _start(original: Callable[[Any], None], scheduler: Any) -> None:
     hooks.show_in_server_info("memory", reserve.report)
 
 
-def free_bytes(runner: Any) -> int:
+def free_bytes(runner: "ModelRunner") -> int:
     """The least that any rank has, so that all decide alike."""
     world = get_parallel().world_group
     gibibytes = get_available_gpu_memory(
@@ -70,8 +76,8 @@ def _listed(needed: Estimate) -> str:
 
 
 class _Reserve:
-    def __init__(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
+    def __init__(self, scheduler: "Scheduler", ladder: memory_sizes.Widths | None) -> None:
+        self._scheduler, self._ladder = scheduler, ladder
         self._needed = Estimate({}, {})
         self._requests: int | None = None
         self._beside_pools = 0  # what was free once the KV pools stood, the slot tables apart
@@ -104,11 +110,9 @@ class _Reserve:
 
     def _admit(self, pools: Any, offered: int, slack: int) -> tuple[int, Estimate]:
         """Unless the owner has set a number, admits fewer requests before it shrinks the pool."""
-        from sglang_ddtree.allreduce import buffers
 
         def needed_for(requests: int) -> Estimate:
-            pending = buffers.pending_bytes(self._runner, requests)
-            return estimate(memory_sizes.read(self._scheduler, requests, pending))
+            return estimate(memory_sizes.read(self._scheduler, self._ladder, requests))
 
         if not (requests := get_schedule().max_running_requests):
             tokens = pools.config_from_budget(offered).max_total_num_tokens
@@ -121,10 +125,10 @@ class _Reserve:
         most = original(pools, *args)
         return min(most, self._requests or most)
 
-    def note_pools(self, original: Callable[[Any], None], scheduler: Any) -> None:
+    def note_pools(self, original: Callable[[Any], None], scheduler: "Scheduler") -> None:
         original(scheduler)
         tables = self._runner.req_to_token_pool.req_to_token.nbytes
-        tables *= memory_sizes.read(scheduler, 1).slot_tables
+        tables *= memory_sizes.slot_tables(scheduler)
         self._beside_pools = free_bytes(self._runner) + tables
 
     def check(self) -> None:

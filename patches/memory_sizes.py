@@ -1,41 +1,85 @@
 """Reads the sizes that decide a rank's memory from SGLang's settings and the model's config."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from sglang.srt.environ import envs
+from sglang.srt.layers import flashinfer_comm_fusion as fusion
+from sglang.srt.layers.layer_boundary import FUSE_ALLREDUCE_MAX_BATCH_SIZE
 from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_spec
 
+from sglang_ddtree.names import ALGORITHM
 from sglang_ddtree.patches.memory_estimate import Sizes
-from sglang_ddtree.plugin import ALGORITHM
-from sglang_ddtree.speculation.governor import arguments as governor
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
 
-def graph_sizes(runner: Any, requests: int) -> dict[int, list[int]]:
+class Widths(Protocol):
+    """A governor's widths, and its limits at each."""
+
+    @property
+    def widths(self) -> tuple[int, ...]: ...
+
+    def batch_limit(self, width: int) -> int: ...
+
+    def graphs(self, sizes: list[int], slot_row_bytes: int) -> dict[int, list[int]]: ...
+
+
+def _graph_sizes(
+    runner: "ModelRunner", ladder: Widths | None, requests: int
+) -> dict[int, list[int]]:
     """The batch sizes that will be captured at each width."""
     decode = get_exec().graph.cuda_graph_config.decode
     if decode.backend == Backend.DISABLED or not decode.bs:
         return {}
     sizes = sorted({min(size, requests) for size in decode.bs})
-    if not governor.is_governed(runner.server_args):
+    if ladder is None:
         return {_widest(): sizes}
-    ladder = governor.ladder_of(runner.server_args)
     return ladder.graphs(sizes, slot_row_bytes=4 * runner.model_config.context_len)
+
+
+def graph_tokens(runner: "ModelRunner", ladder: Widths | None, requests: int) -> int:
+    """The tokens of the largest graph, for which SGLang sizes its PCIe all-reduce."""
+    graphs = _graph_sizes(runner, ladder, requests)
+    return max((width * sizes[-1] for width, sizes in graphs.items()), default=0)
+
+
+def wants_fusion() -> bool:
+    is_asked_for = get_exec().comm.flashinfer_allreduce_fusion_backend is not None
+    return is_asked_for and not fusion.is_flashinfer_allreduce_unavailable()
+
+
+def _pending_allreduce_rows(graph_tokens: int) -> int:
+    """The buffers that SGLang has yet to allocate, on a server that holds no contest."""
+    group, rows = get_parallel().tp_group, 0
+    if group.world_size > 1 and wants_fusion():
+        missing = sum(not fusion._get_workspace_manager(kind).initialized for kind in (True, False))
+        rows += missing * 4 * group.world_size * FUSE_ALLREDUCE_MAX_BATCH_SIZE
+    if (pcie := group.pcie_ipc_comm) is not None and not pcie.disabled and not pcie.max_numel:
+        rows += (4 * group.world_size + 2) * graph_tokens
+    return rows
 
 
 def _widest() -> int:
     return get_spec().speculative_num_draft_tokens if get_spec().speculative_algorithm else 1
 
 
-def _batches(runner: Any, requests: int) -> dict[int, int]:
-    if not governor.is_governed(runner.server_args):
+def _batches(ladder: Widths | None, requests: int) -> dict[int, int]:
+    if ladder is None:
         return {_widest(): requests}
-    ladder = governor.ladder_of(runner.server_args)
     off, *drafting = ladder.widths
     return {off: requests} | {width: min(requests, ladder.batch_limit(width)) for width in drafting}
 
 
-def read(scheduler: Any, requests: int, allreduce_bytes: int = 0) -> Sizes:
+def slot_tables(scheduler: "Scheduler") -> int:
+    """A DFlash drafter with a window has a table of its own."""
+    is_windowed = scheduler.spec_algorithm.is_dflash() and get_spec().speculative_draft_window_size
+    return 2 if is_windowed else 1
+
+
+def read(scheduler: "Scheduler", ladder: Widths | None, requests: int) -> Sizes:
     """The sizes of a server that admits this many requests at once."""
     runner, spec = scheduler.tp_worker.model_runner, get_spec()
     config, is_dflash = runner.model_config, scheduler.spec_algorithm.is_dflash()
@@ -43,6 +87,7 @@ def read(scheduler: Any, requests: int, allreduce_bytes: int = 0) -> Sizes:
     chunk = get_schedule().chunked_prefill_size or -1
     attention_values, prefix_values = _attention_values(runner)
     layer_values = attention_values + max(_mlp_values(config), features * config.hidden_size)
+    allreduce_rows = _pending_allreduce_rows(graph_tokens(runner, ladder, requests))
     return Sizes(
         vocab=config.vocab_size,
         ranks=get_parallel().tp_size,
@@ -54,17 +99,17 @@ def read(scheduler: Any, requests: int, allreduce_bytes: int = 0) -> Sizes:
         prefill_tokens=chunk if chunk > 0 else config.context_len,
         prefill_graphs=get_exec().graph.cuda_graph_config.prefill.backend != Backend.DISABLED,
         requests=requests,
-        slot_tables=2 if is_dflash and spec.speculative_draft_window_size else 1,
+        slot_tables=slot_tables(scheduler),
         drafter_passes=0 if not spec.speculative_algorithm else 1 if is_dflash else 2,
-        batches=_batches(runner, requests),
-        graphs=graph_sizes(runner, requests),
+        batches=_batches(ladder, requests),
+        graphs=_graph_sizes(runner, ladder, requests),
         scored_rows=spec.speculative_dflash_block_size or _widest(),
         samples_in_chunks=spec.speculative_algorithm == ALGORITHM,
-        allreduce_bytes=allreduce_bytes,
+        allreduce_bytes=allreduce_rows * config.hidden_size * runner.dtype.itemsize,
     )
 
 
-def _feature_layers(runner: Any) -> int:
+def _feature_layers(runner: "ModelRunner") -> int:
     """How many of the target's layers the drafter reads."""
     wanted = runner.spec_aux_config
     if wanted.dflash_use_aux_hidden_state:
@@ -72,7 +117,7 @@ def _feature_layers(runner: Any) -> int:
     return 3 if wanted.eagle_use_aux_hidden_state else 1
 
 
-def _attention_values(runner: Any) -> tuple[int, int]:
+def _attention_values(runner: "ModelRunner") -> tuple[int, int]:
     """The values that attention holds for each new token, and for an expanded prefix."""
     config = runner.model_config
     heads = config.num_attention_heads // get_parallel().attn_tp_size

@@ -1,7 +1,7 @@
 """Applies the patches that a server asks for, in each rank, before it meets the others."""
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
 
@@ -10,12 +10,18 @@ from sglang_ddtree.errors import UnsupportedError
 from sglang_ddtree.patches import (
     allreduce_fusion,
     first_rank_picks,
+    grammar_walk,
     kimi_drafting,
     memory_reserve,
     prefix_merge,
+    requests,
     symmetric_memory,
 )
+from sglang_ddtree.patches.memory_sizes import Widths
 from sglang_ddtree.patches.status import State, Status
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +32,12 @@ PATCHES = {
     "prefix-merge": prefix_merge,
     "first-rank-picks": first_rank_picks,
     "memory-reserve": memory_reserve,
+    "stop-tokens": requests,
+    "grammar-walk": grammar_walk,
 }
 
 
-def _unwanted(server_args: Any) -> dict[str, str | None]:
+def _unwanted(server_args: "ServerArgs") -> dict[str, str | None]:
     """Why each patch is not asked for, if it is not."""
     args = resolving_view(server_args)
     is_kimi = kimi_drafting.ARCHITECTURE in model_config_of(server_args).hf_config.architectures
@@ -50,14 +58,19 @@ def _unwanted(server_args: Any) -> dict[str, str | None]:
         "prefix-merge": None if args.device == "cuda" else "FlashInfer does not prefill on a CPU",
         "first-rank-picks": "there is one rank" if args.tp_size == 1 else None,
         "memory-reserve": None,
+        "stop-tokens": None,
+        "grammar-walk": None if args.speculative_algorithm else "nothing drafts",
     }
 
 
-def apply_wanted(server_args: Any) -> dict[str, Status]:
+def apply_wanted(server_args: "ServerArgs", ladder: Widths | None = None) -> dict[str, Status]:
+    """`ladder` has the widths of a server with a governor."""
     statuses = {}
     for name, why_not in _unwanted(server_args).items():
         patch = PATCHES[name]
-        status = statuses[name] = Status(State.NOT_NEEDED, why_not) if why_not else patch.apply()
+        options = [ladder] if patch is memory_reserve else []
+        status = Status(State.NOT_NEEDED, why_not) if why_not else patch.apply(*options)
+        statuses[name] = status
         logger.info("ddtree: patch %s: %s", name, status)
         if status.state is State.REFUSED:
             raise UnsupportedError(f"The {name} patch is {status}. Or pass {patch.OFF_FLAG}.")

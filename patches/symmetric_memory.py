@@ -5,17 +5,20 @@ import functools
 import logging
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_platform
 
-from sglang_ddtree import peers
-from sglang_ddtree.allreduce import watchdog
 from sglang_ddtree.compat import hooks
+from sglang_ddtree.launch import gpus
+from sglang_ddtree.patches import watchdog
 from sglang_ddtree.patches.status import NOT_SM120, State, Status
+
+if TYPE_CHECKING:
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +34,7 @@ def apply() -> Status:
     from sglang.srt.distributed.device_communicators import torch_symm_mem as module
 
     # Torch's barrier spins on a compare-and-swap in the peer's memory, and has no timeout.
-    if obstacle := peers.atomics_obstacle():
+    if obstacle := gpus.atomics_obstacle():
         module.TORCH_SYMM_MEM_ALL_REDUCE_MAX_SIZES.pop(_MAJOR, None)  # so SGLang leaves it off too
         return Status(State.LEFT_OUT, obstacle)
     if _MAJOR in module.TORCH_SYMM_MEM_ALL_REDUCE_MAX_SIZES:
@@ -47,14 +50,14 @@ def apply() -> Status:
     return Status(State.APPLIED, "two-shot all-reduce without multicast")
 
 
-def working_communicator(group: Any) -> Any:
+def working_communicator(group: "GroupCoordinator") -> Any:
     """Of one of SGLang's groups, or None."""
     public = group.torch_symm_mem_comm
     communicator = getattr(public, "two_shot", public)
     return None if communicator is None or communicator.disabled else communicator
 
 
-def release(group: Any) -> None:
+def release(group: "GroupCoordinator") -> None:
     """Frees the buffer of the communicator that this patch made, if it made one."""
     if (communicator := getattr(group.torch_symm_mem_comm, "two_shot", None)) is not None:
         communicator.disabled, communicator.buffer = True, None

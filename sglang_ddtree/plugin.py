@@ -5,13 +5,15 @@ asks for them.
 """
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang_ddtree.compat import release
 from sglang_ddtree.errors import UnsupportedError
+from sglang_ddtree.names import ALGORITHM, BACKEND
 
-BACKEND = "ddtree"
-ALGORITHM = "DDTREE"
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.server_args import ServerArgs
 
 _failure: Exception | None = None
 
@@ -20,10 +22,9 @@ def register() -> None:
     global _failure
     try:
         _register_backend()
+        _register_flags()  # or an untested release would fail on a config's flags, with no cause
         release.check()
-        _register_argument_hooks()
-        _register_algorithm()
-        _register_defragmentation()
+        _register_hooks()
     except Exception as error:
         # SGLang would log this and carry on. That is right for servers that do not use us.
         _failure = error
@@ -51,30 +52,34 @@ def _register_backend() -> None:
     server_args.add_chunked_prefix_cache_attention_backend(BACKEND)
 
 
-def _register_argument_hooks() -> None:
-    from sglang_ddtree import ranks
-    from sglang_ddtree.attention import arguments
+def _register_flags() -> None:
+    from sglang_ddtree.settings import flags
 
-    arguments.register_hooks()
+    flags.register_hooks()
+
+
+def _register_hooks() -> None:
+    from sglang_ddtree import ranks
+    from sglang_ddtree.settings import resolution
+    from sglang_ddtree.speculation import algorithm
+
+    algorithm.register()
+    resolution.register_hooks(on_claim=_prepare_front_end)
     ranks.register_hooks()
 
 
-def _register_algorithm() -> None:
-    from sglang_ddtree.speculation import algorithm, arguments
-    from sglang_ddtree.speculation.governor import arguments as governor_arguments
+def _prepare_front_end(server_args: "ServerArgs") -> None:
+    from sglang_ddtree.patches import requests
+    from sglang_ddtree.settings.options import options_of
 
-    algorithm.register()
-    arguments.register_hooks()
-    governor_arguments.register_hooks()
+    requests.install_front_end_hooks()
+    if options_of(server_args).governor:
+        from sglang_ddtree.speculation.governor import admin
 
-
-def _register_defragmentation() -> None:
-    from sglang_ddtree.defrag import arguments
-
-    arguments.register_hooks()
+        admin.install_front_end_hook()
 
 
-def _create_backend(runner: Any) -> Any:
+def _create_backend(runner: "ModelRunner") -> Any:
     # Reached when the name came from a config file or from `sglang.Engine`.
     if _failure is not None:
         raise UnsupportedError(_failure_message()) from _failure

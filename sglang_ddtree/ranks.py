@@ -1,67 +1,67 @@
-"""What each rank of one of our servers does before it meets the others."""
+"""Starts our parts in each rank of one of our servers, before it meets the other ranks."""
 
-import argparse
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sglang_ddtree.compat import hooks
+from sglang_ddtree.names import ALWAYS_CONTEST
+from sglang_ddtree.settings.ladder import Ladder
+from sglang_ddtree.settings.options import is_claimed, ladder_of, options_of
 
-ALWAYS_CONTEST = "SGLANG_DDTREE_ALLREDUCE_CONTEST"
-# A model without MLA is handed to another backend, but is still ours to patch.
-_IS_OURS = "_ddtree_is_named"
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
 
 
 def register_hooks() -> None:
-    hooks.wrap("sglang.srt.server_args.ServerArgs.add_cli_args", _add_flag)
     if "sglang.srt.managers.scheduler" in sys.modules:  # else this process is no rank
         hooks.wrap("sglang.srt.distributed.bootstrap._set_all_reduce_flags", _prepare)
 
 
-def claim(server_args: Any) -> None:
-    setattr(server_args, _IS_OURS, True)
-
-
-def is_claimed(server_args: Any) -> bool:
-    return hasattr(server_args, _IS_OURS)
-
-
-def _add_flag(original: Callable[..., None], parser: argparse.ArgumentParser) -> None:
-    """SGLang has no way to undo a config's `enable-torch-symm-mem: true`."""
-    original(parser)
-    parser.add_argument(
-        "--disable-torch-symm-mem",
-        action="store_false",
-        dest="enable_torch_symm_mem",
-        default=argparse.SUPPRESS,
-        help="Undoes an earlier --enable-torch-symm-mem, such as a config's.",
-    )
-
-
 def _prepare(original: Callable[[], None]) -> None:
-    from sglang.srt.runtime_context import get_device, get_server_args
+    from sglang.srt.runtime_context import get_server_args
 
     if is_claimed(server_args := get_server_args()):
-        from sglang_ddtree.compat.cpu import hooks as cpu_hooks
-        from sglang_ddtree.defrag import arguments as defrag
-        from sglang_ddtree.patches import selection
-
-        if get_device().device == "cpu":
-            cpu_hooks.install()
-        selection.apply_wanted(server_args)
-        if _needs_a_contest(server_args):
-            from sglang_ddtree.allreduce.dispatch import Dispatch
-
-            Dispatch().install_hooks()
-        if defrag.is_on(server_args):
-            from sglang_ddtree.defrag import scheduling
-
-            scheduling.install_hooks()
+        _start_parts(server_args)
     original()
 
 
-def _needs_a_contest(server_args: Any) -> bool:
+def _start_parts(server_args: "ServerArgs") -> None:
+    """Installs the hooks of each part, in the order in which the parts then come into being.
+
+    The patches come first, since two of them make the all-reduce paths. The contest runs before
+    the KV pool is sized, the governor captures graphs after that, and defragmentation starts last.
+    """
+    from sglang.srt.runtime_context import get_device
+
+    from sglang_ddtree.compat.cpu import hooks as cpu_hooks
+    from sglang_ddtree.patches import selection
+
+    ladder = ladder_of(server_args)
+    if get_device().device == "cpu":
+        cpu_hooks.install()
+    selection.apply_wanted(server_args, ladder)
+    if _needs_a_contest(server_args):
+        from sglang_ddtree.allreduce.dispatch import Dispatch
+
+        Dispatch(ladder).install_hooks()
+    if ladder is not None:
+        _start_governor(ladder)
+    if options_of(server_args).defrag:
+        from sglang_ddtree.defrag import scheduling
+
+        scheduling.install_hooks()
+
+
+def _start_governor(ladder: Ladder) -> None:
+    from sglang_ddtree.attention import factory
+    from sglang_ddtree.speculation.governor import governor
+
+    governor.install_hooks(ladder, factory.target_backend)
+
+
+def _needs_a_contest(server_args: "ServerArgs") -> bool:
     from sglang.srt.arg_groups.overrides import resolving_view
     from sglang.srt.environ import envs
     from sglang.srt.runtime_context import get_platform

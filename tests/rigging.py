@@ -51,18 +51,19 @@ def register():
     def rig_worker(original):
         original()
         worker = "sglang_ddtree.speculation.worker.DDTreeWorker"
-        hooks.wrap(f"{worker}.draft_trees", _dictate_trees)
+        source = "sglang_ddtree.speculation.sources.dflash.DFlashSource"
+        hooks.wrap(f"{source}.draft_trees", _dictate_trees)
         hooks.wrap(f"{worker}.pick", _bias_picks)
         if os.environ.get("RIGGING_GRAPHS") == "True":
             graphs.install()
         if os.environ.get("RIGGING_TRITON") == "True":
             _use_triton_as_on_a_gpu()
 
-    def rig_governor(original, backend):
-        original(backend)
+    def rig_governor(original, ladder):
+        original(ladder)
         hooks.wrap(f"{governor}.governor.Governor._choose", _dictate_widths)
         hooks.wrap(f"{governor}.policy.Policy.observe", _skew_timings)
-        hooks.wrap(f"{governor}.coast.Coast.step", _count_coasting)
+        hooks.wrap("sglang_ddtree.speculation.steps.replay.DecodeReplay.step", _count_coasting)
         hooks.show_in_server_info("coasted", lambda: _coasted)
 
     if "RIGGING_OLD_KIMI" in os.environ and "sglang.srt.managers.scheduler" in sys.modules:
@@ -71,23 +72,17 @@ def register():
         hooks.wrap("sglang.srt.managers.scheduler.Scheduler.run_event_loop", _compare_ranks)
     governor = "sglang_ddtree.speculation.governor"
     hooks.wrap("sglang_ddtree.speculation.scheduling.install_hooks", rig_worker)
-    hooks.wrap(
-        "sglang_ddtree.attention.factory._install_hooks",
-        lambda original, runner: (
-            original(runner),
-            hooks.wrap(f"{governor}.governor.install_hooks", rig_governor),
-        ),
-    )
+    hooks.wrap("sglang_ddtree.ranks._start_governor", rig_governor)
 
 
-def _remove_kimis_methods(original, server_args):
+def _remove_kimis_methods(original, *args):
     from sglang.srt.models.kimi_k25 import KimiK25ForConditionalGeneration
 
     from sglang_ddtree.patches import kimi_drafting
 
     for name in kimi_drafting.METHODS:
         delattr(KimiK25ForConditionalGeneration, name)
-    return original(server_args)
+    return original(*args)
 
 
 def _compare_ranks(original, scheduler):

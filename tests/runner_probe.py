@@ -56,8 +56,8 @@ def storages(value, seen):
 def buffers(runner):
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
+    from sglang_ddtree.settings.ladder import DEFAULT_MAX_BATCH, Ladder
     from sglang_ddtree.speculation.governor.graphs import LadderGraphs
-    from sglang_ddtree.speculation.governor.ladder import DEFAULT_MAX_BATCH, Ladder
 
     batch, nodes, backend = 64, 33, runner.attn_backend
     graphs = LadderGraphs(Ladder.up_to(nodes, True, DEFAULT_MAX_BATCH), runner, backend)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sglang_ddtree.speculation.governor.ladder import OFF
+from sglang_ddtree.settings.ladder import OFF
 from tests import models
 from tests.setups import ON_GPU, SETUPS
 

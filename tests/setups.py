@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 
 from bench import defrag_plugin, plugins, sm120_plugin, stand_in, stand_in_plugin
-from sglang_ddtree import ranks
-from sglang_ddtree.cli.server import Server
+from sglang_ddtree.launch.server import Server
+from sglang_ddtree.names import ALWAYS_CONTEST
 from tests import faults, kimi, models, one_card, rigging, warm
 
 ON_GPU = torch.cuda.is_available()
@@ -103,7 +103,7 @@ class Setup:
         for plugin in (*loaded, faults, *[sm120_plugin] * ON_GPU):
             env.update(plugins.environment(plugin.__name__, folder / "plugin"))
         starter = subprocess if ON_GPU else warm.SUBPROCESS
-        with mock.patch("sglang_ddtree.cli.server.subprocess", starter):
+        with mock.patch("sglang_ddtree.launch.server.subprocess", starter):
             return Server(self.config, *flags, env={**env, **self.env}), model
 
 
@@ -165,7 +165,7 @@ def _long(flags="", **fields):
 
 
 def _on_two_ranks(kind, peer="kimi-one-rank", **fields):
-    env = {ranks.ALWAYS_CONTEST: "1", **faults.NOISY_RANK}
+    env = {ALWAYS_CONTEST: "1", **faults.NOISY_RANK}
     return Shipped(f"kimi-k2.6-{kind}", ranks=2, env=env, peers=(peer,), **fields)
 
 
@@ -254,7 +254,7 @@ SETUPS = {
             **faults.NOISY_RANK,
             **rigging.OLD_KIMI,
             **rigging.SLOW_RANK,
-            ranks.ALWAYS_CONTEST: "1",
+            ALWAYS_CONTEST: "1",
         },
         as_kimi=True,
         ranks=2,

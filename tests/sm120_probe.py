@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 from flashinfer.jit.core import refresh_current_compilation_context
 
-from sglang_ddtree import paths, peers
+from sglang_ddtree import paths
 from sglang_ddtree.compat.cpu import environment
+from sglang_ddtree.launch import gpus
 from tests.gloo_contest import clock, use_our_clock
 
 WIDTH = 128
@@ -87,7 +88,7 @@ def present_sm120():
     override_platform(is_sm120=True).install()
     torch.cuda.get_device_capability = lambda device=None: (12, 0)
     torch.cuda.set_device = lambda device: None
-    peers.atomics_obstacle = lambda: None
+    gpus.atomics_obstacle = lambda: None
 
     torch_symm_mem.torch_symm_mem_available = True
     torch_symm_mem.torch_symm_mem = SimpleNamespace(

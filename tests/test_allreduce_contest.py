@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from sglang_ddtree.allreduce import watchdog
 from sglang_ddtree.allreduce.contest import Contest, Path
 from sglang_ddtree.allreduce.routes import Routes
 from sglang_ddtree.errors import UnsupportedError
+from sglang_ddtree.patches import watchdog
 from tests.ranks import run_two
 
 

@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
-from sglang_ddtree.cli import serve
+from sglang_ddtree.launch import configs
 from tests import warm
 from tests.setups import ON_GPU
 
 
 def probe(name, config, flags, tmp_path, **env):
-    arguments = serve.server_arguments(serve.find_config(config), flags.split())
+    arguments = configs.server_arguments(configs.find_config(config), flags.split())
     done = warm.run(
         [
             sys.executable,

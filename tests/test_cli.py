@@ -14,8 +14,9 @@ import psutil
 import pytest
 
 from sglang_ddtree import paths
-from sglang_ddtree.cli import chat, main, serve, tree_view
+from sglang_ddtree.cli import chat, main, tree_view
 from sglang_ddtree.cli.chat import Agreement, Answer
+from sglang_ddtree.launch import configs
 from tests.cases import FORKED
 from tests.setups import ON_GPU
 
@@ -54,7 +55,7 @@ def test_later_flags_win_and_the_config_beats_our_defaults(tmp_path):
     config = tmp_path / "mine.yaml"
     lines = ["model-path: sglang_ddtree/models/target", "device: cpu", "dtype: half", "port: 1"]
     config.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
-    args = prepare_server_args(serve.server_arguments(config, ["--port", "2"]))
+    args = prepare_server_args(configs.server_arguments(config, ["--port", "2"]))
     assert (args.model_path, args.dtype, args.port) == (str(paths.MODELS / "target"), "half", 2)
 
 

@@ -44,14 +44,13 @@ def test_the_tree_and_the_block_have_their_own_widths(resolve, flags, nodes, blo
         ("--speculative-ddtree-budget 0", "a budget of 0.*from 1 to 256"),
         ("--speculative-ddtree-budget 257", "a budget of 257.*from 1 to 256"),
         ("--speculative-ddtree-budget 8 --speculative-num-draft-tokens 8", "means 9 nodes"),
-        ("--speculative-ddtree-budget 8 --speculative-algorithm DFLASH", "needs .*DDTREE"),
         ("--speculative-dflash-block-size 1", "a block that drafts nothing"),
         ("--enable-watermark", "watermarking"),
         ("--cuda-graph-persistence save", "saved CUDA graphs")
         if release.IS_1_0
         else ("--tp-size 2 --dp-size 2 --enable-dp-attention", "DP attention"),
         ("--tp-size 2 --attn-dp-size 2", "DP attention"),
-        ("--pp-size 2", r"pipeline parallelism \(--pp-size\)"),
+        ("--pp-size 2", r"pipeline parallelism \(--pp-size 2\)"),
         ("--enable-hierarchical-cache", "the hierarchical cache"),
         ("--disaggregation-mode decode", "disaggregation"),
         ("--enable-custom-logit-processor", "custom logit processors"),

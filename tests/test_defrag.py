@@ -161,7 +161,7 @@ def test_a_repair_makes_long_runs_and_the_same_ones_every_time(probed):
     ],
 )
 def test_refusals_name_the_cause(resolve, flags, cause):
-    with pytest.raises(UnsupportedError, match=f"{cause}.*or pass --ddtree-defrag off"):
+    with pytest.raises(UnsupportedError, match=f"(?s){cause}.*Or add: .*--ddtree-defrag off"):
         resolve(f"--ddtree-defrag auto {flags}")
 
 

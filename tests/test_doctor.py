@@ -10,6 +10,7 @@ import torch
 from sglang_ddtree.cli import doctor, main
 from sglang_ddtree.compat import release
 from sglang_ddtree.doctor import allreduce, hardware, kernels
+from sglang_ddtree.launch import gpus
 from sglang_ddtree.measure.problem import Shape
 from tests.setups import ON_GPU
 from tests.test_cli import COMMAND
@@ -55,8 +56,8 @@ def test_it_reports_the_driver_the_links_and_peer_atomics(monkeypatch):
 
     monkeypatch.setattr(hardware, "_nvidia_smi", nvidia_smi)
     monkeypatch.setattr(hardware, "gpu_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(hardware.peers, "has_native_atomics", lambda *pair: False)
+    monkeypatch.setattr(gpus, "gpu_count", lambda: 2)
+    monkeypatch.setattr(gpus, "has_native_atomics", lambda *pair: False)
     (driver,), (links,), (atomics,) = (
         hardware.driver(),
         hardware.pcie_links(),

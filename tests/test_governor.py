@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sglang_ddtree.cli import chat
-from sglang_ddtree.speculation.governor.ladder import AUTO, OFF
+from sglang_ddtree.settings.ladder import AUTO, OFF
 from tests import models
 from tests.servers import assert_greedy, force, generate, governor_of, on, switching
 from tests.setups import CONTEXT, ON_GPU, SETUPS

@@ -4,7 +4,7 @@ import pytest
 
 from sglang_ddtree import paths
 from sglang_ddtree.errors import UnsupportedError
-from sglang_ddtree.speculation.governor.arguments import is_governed, ladder_of
+from sglang_ddtree.settings.options import ladder_of, options_of
 from tests.test_ddtree_arguments import DDTREE
 from tests.test_plugin import EAGLE3, TREE
 
@@ -18,7 +18,7 @@ DFLASH = f"--speculative-algorithm DFLASH --speculative-draft-model-path {paths.
 )
 def test_it_lifts_the_limit_of_48_requests(resolve, algorithm, widths):
     assert resolve(algorithm).max_running_requests == 48
-    assert not is_governed(resolve.server_args)
+    assert ladder_of(resolve.server_args) is None
     assert resolve(f"{algorithm} {AUTO}").max_running_requests is None
     assert ladder_of(resolve.server_args).widths == widths
 
@@ -33,7 +33,7 @@ def test_an_operators_limits_hold(resolve):
 def test_a_config_file_sets_it(resolve, tmp_path, line, governed):
     (tmp_path / "serve.yaml").write_text(f"ddtree-governor: {line}\n")
     resolve(f"{DDTREE} --config {tmp_path}/serve.yaml")
-    assert is_governed(resolve.server_args) == governed
+    assert options_of(resolve.server_args).governor == governed
 
 
 @pytest.mark.parametrize(

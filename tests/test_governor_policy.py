@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from sglang_ddtree.settings.ladder import AUTO, OFF, Ladder
 from sglang_ddtree.speculation.governor.acceptance import Acceptance
 from sglang_ddtree.speculation.governor.costs import Load
-from sglang_ddtree.speculation.governor.ladder import AUTO, OFF, Ladder
 from sglang_ddtree.speculation.governor.policy import Policy, Reason, Sample
 
 TREE = Ladder.up_to(33, can_narrow=True, max_batch=128)

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sglang_ddtree.compat import grammar_walk, release
+from sglang_ddtree.compat import release
+from sglang_ddtree.patches import grammar_walk
 from tests import models
 from tests.cases import random_parents
 
@@ -56,9 +57,8 @@ def test_our_walk_gives_the_masks_of_sglangs(walked):
 def test_a_steps_masks_are_freed_without_the_garbage_collector(walked):
     from sglang.srt.speculative import spec_utils
 
-    from sglang_ddtree.compat.installed import seams
 
-    seams.free_grammar_masks()
+    grammar_walk.apply()
     gc.disable()
     try:
         masks, _ = spec_utils.generate_token_bitmask([walked], *walked.tree(0), walked.vocab)

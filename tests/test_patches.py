@@ -12,10 +12,10 @@ import pytest
 import torch
 from sglang.srt.runtime_context import override_platform
 
-from sglang_ddtree import peers
 from sglang_ddtree.cli import chat
 from sglang_ddtree.doctor import allreduce
 from sglang_ddtree.errors import UnsupportedError
+from sglang_ddtree.launch import gpus
 from sglang_ddtree.ops import compiler
 from sglang_ddtree.patches import (
     allreduce_fusion,
@@ -77,7 +77,14 @@ def test_the_gates_open_once_and_only_for_what_the_contest_has_checked(on_sm120)
     assert on_sm120["before the contest"] == {**opened, "fuses": [], "reduces with": "nccl"}
     assert on_sm120["repeating added hooks"] == 0
     states = [status.partition(":")[0] for status in on_sm120["patches"].values()]
-    assert states == ["not needed", "applied", "applied", "not needed", "applied", "applied"]
+    assert states == [
+        "not needed",
+        "applied",
+        "applied",
+        "not needed",
+        *["applied"] * 3,
+        "not needed",
+    ]
 
 
 def test_fusion_runs_where_it_is_right_and_nothing_is_quicker(on_sm120):
@@ -104,12 +111,12 @@ def test_the_buffers_of_a_path_that_wins_nowhere_are_freed(on_sm120):
 def test_symmetric_memory_is_left_out_unless_every_pair_has_atomics(monkeypatch):
     from sglang.srt.distributed.device_communicators import torch_symm_mem
 
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
-    monkeypatch.setattr(peers, "has_native_atomics", lambda *pair: pair != (5, 2))
+    monkeypatch.setattr(gpus, "gpu_count", lambda: 8)
+    monkeypatch.setattr(gpus, "has_native_atomics", lambda *pair: pair != (5, 2))
     with override_platform(is_sm120=True):
         status = symmetric_memory.apply.__wrapped__()
         assert str(status) == "left out: 1 of 56 pairs of GPUs lack peer atomics, such as (5, 2)"
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(gpus, "gpu_count", lambda: 1)
         assert "no second GPU" in symmetric_memory.apply.__wrapped__().reason
     assert 12 not in torch_symm_mem.TORCH_SYMM_MEM_ALL_REDUCE_MAX_SIZES  # so SGLang leaves it off
 

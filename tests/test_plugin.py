@@ -35,7 +35,7 @@ TREE = "--speculative-num-steps 3 --speculative-eagle-topk 4 --speculative-num-d
     ],
 )
 def test_refusals_name_the_cause_and_the_remedy(resolve, flags, cause):
-    with pytest.raises(UnsupportedError, match=f"{cause}.*choose another --attention-backend"):
+    with pytest.raises(UnsupportedError, match=f"(?s){cause}.*Or add: --attention-backend triton"):
         resolve(flags)
 
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from sglang_ddtree.cli import chat
 from sglang_ddtree.doctor import allreduce
-from sglang_ddtree.speculation.governor.ladder import AUTO, OFF
+from sglang_ddtree.settings.ladder import AUTO, OFF
 from tests import kimi, models
 from tests.servers import assert_greedy, force, generate, governor_of, on, prompt_log_probs
 from tests.setups import ON_GPU

@@ -7,11 +7,12 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
 from sglang_ddtree import paths
-from sglang_ddtree.cli import main, serve
-from sglang_ddtree.speculation.governor.arguments import is_governed
+from sglang_ddtree.cli import main
+from sglang_ddtree.launch import configs, gpus
+from sglang_ddtree.settings.options import options_of
 from tests.models import TARGET
 
-CONFIGS = serve.shipped_configs()
+CONFIGS = configs.shipped_configs()
 KIMI = [name for name in CONFIGS if name.startswith("kimi")]
 
 
@@ -20,7 +21,9 @@ def test_sglang_parses_it(name):
     load_plugins()
     args = prepare_server_args(["--config", str(CONFIGS[name])])
     assert (args.attention_backend, args.host) == ("ddtree", "127.0.0.1")
-    assert is_governed(args) == (args.speculative_algorithm in ("DDTREE", "DFLASH", "EAGLE3"))
+    assert options_of(args).governor == (
+        args.speculative_algorithm in ("DDTREE", "DFLASH", "EAGLE3")
+    )
     assert name.startswith("demo") or "Estimated KV capacity" in CONFIGS[name].read_text()
 
 
@@ -32,7 +35,7 @@ def test_a_kimi_config_resolves_with_small_models_in_its_place(name, resolve):
     assert (args.model_path, args.tp_size, args.tool_call_parser) == (str(TARGET), 8, "kimi_k2")
     assert args.enable_torch_symm_mem
     assert (args.kv_cache_dtype == "fp8_e4m3") == name.endswith("long")
-    environment = serve.read_environment(CONFIGS[name].with_suffix(".env"))
+    environment = configs.read_environment(CONFIGS[name].with_suffix(".env"))
     assert environment["NCCL_P2P_LEVEL"] == "SYS" and "NCCL_PROTO" not in environment
     assert args.speculative_draft_window_size == (
         4096 if name.endswith(("ddtree", "long")) else None
@@ -77,7 +80,7 @@ def test_a_bad_env_file_is_named(launch, content, cause, capsys):
 
 
 def test_too_few_gpus_are_named_before_anything_is_downloaded(monkeypatch, capsys):
-    monkeypatch.setattr(serve, "gpu_count", lambda: 4)
+    monkeypatch.setattr(gpus, "gpu_count", lambda: 4)
     monkeypatch.setattr(os, "execve", lambda *args: pytest.fail("it was launched"))
     assert main(["serve", "kimi-k2.6-ddtree"]) == 1
     assert "needs 8 GPUs, and torch sees 4" in capsys.readouterr().err
@@ -86,7 +89,7 @@ def test_too_few_gpus_are_named_before_anything_is_downloaded(monkeypatch, capsy
 @pytest.mark.parametrize("flag", ["--tp-size", "--tp", "--tensor-parallel-size"])
 def test_fewer_ranks_on_the_command_line_need_fewer_gpus(flag, monkeypatch):
     commands = []
-    monkeypatch.setattr(serve, "gpu_count", lambda: 4)
+    monkeypatch.setattr(gpus, "gpu_count", lambda: 4)
     monkeypatch.setattr(os, "execve", lambda path, command, env: commands.append(command))
     main(["serve", "kimi-k2.6-ddtree", flag, "4"])
     load_plugins()

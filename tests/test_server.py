@@ -99,8 +99,6 @@ def test_a_bad_request_leaves_the_server_up(served):
     odd = {"min_new_tokens": 1, "stop_token_ids": [-3, 5000], "custom_params": ["not a dict"]}
     if release.IS_1_0:  # which refuses it
         del odd["custom_params"]
-    if ON_GPU and served.name == "not-mla":  # SGLang's own backend, which our guard never reaches
-        del odd["stop_token_ids"]
     prompt = models.chat_tokens(PROMPTS[1])
     (reply,) = generate(served, [(prompt, {**odd, "temperature": 0, "max_new_tokens": 8})])
     assert_greedy(served, prompt, reply.tokens)

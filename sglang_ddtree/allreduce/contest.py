@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sglang_ddtree.allreduce import watchdog
 from sglang_ddtree.allreduce.routes import Outcome, Routes
 from sglang_ddtree.errors import UnsupportedError
+from sglang_ddtree.patches import watchdog
 
 logger = logging.getLogger(__name__)
 

@@ -5,17 +5,22 @@ Until then, and for tensors or groups that the contest did not cover, the patche
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.runtime_context import get_parallel
 
-from sglang_ddtree.allreduce import buffers, entrants, watchdog
+from sglang_ddtree.allreduce import buffers, entrants
 from sglang_ddtree.allreduce.contest import Contest
 from sglang_ddtree.allreduce.entrants import CUSTOM, FLASHINFER, FUSED, NCCL, PCIE, SYMMETRIC
 from sglang_ddtree.allreduce.routes import Routes, table
 from sglang_ddtree.compat import hooks
-from sglang_ddtree.patches import symmetric_memory
+from sglang_ddtree.patches import symmetric_memory, watchdog
+from sglang_ddtree.settings.ladder import Ladder
+
+if TYPE_CHECKING:
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
+    from sglang.srt.managers.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +30,8 @@ _PCIE = "sglang.srt.distributed.device_communicators.pcie_ipc_ar.PcieIpcCommunic
 
 
 class Dispatch:
-    def __init__(self) -> None:
+    def __init__(self, ladder: Ladder | None) -> None:
+        self._ladder = ladder
         self._group: Any = None
         self._contest: Contest | None = None
         self._routes: dict[str, Routes] = {}
@@ -46,16 +52,16 @@ class Dispatch:
     def report(self) -> dict[str, Any]:
         return {name: routes.rows() for name, routes in self._routes.items()}
 
-    def _start(self, original: Callable[[Any], None], scheduler: Any) -> None:
+    def _start(self, original: Callable[[Any], None], scheduler: "Scheduler") -> None:
         """The pool then takes the memory of the paths that lose."""
         runner, group = scheduler.tp_worker.model_runner, get_parallel().tp_group
-        buffers.allocate(runner)
+        buffers.allocate(runner, self._ladder)
         width = runner.model_config.hidden_size
         self.hold(group, Contest(group.cpu_group, group.device, width, runner.dtype))
         original(scheduler)
 
     @torch.no_grad()
-    def hold(self, group: Any, contest: Contest) -> None:
+    def hold(self, group: "GroupCoordinator", contest: Contest) -> None:
         self._group, self._contest, self._is_contesting = group, contest, True
         baseline, rivals = entrants.nccl(group), entrants.rivals(group, contest.width)
         plain = self._routes["plain"] = contest.hold(baseline, rivals, lambda total, _: [total])
@@ -73,7 +79,7 @@ class Dispatch:
                     "ddtree: all-reduce contest, %s, in microseconds:\n%s", name, table(rows)
                 )
 
-    def _winner(self, group: Any, part: torch.Tensor) -> str:
+    def _winner(self, group: "GroupCoordinator", part: torch.Tensor) -> str:
         contest = self._contest
         # Under Dynamo the number of tokens is a symbol.
         if torch.compiler.is_compiling() or contest is None or group is not self._group:
@@ -81,12 +87,18 @@ class Dispatch:
         fits = part.dim() == 2 and part.shape[1] == contest.width and part.dtype == contest.dtype
         return self._routes["plain"].choose(len(part)) if fits and part.is_contiguous() else NCCL
 
-    def _may_use_flashinfer(self, original: Callable[..., bool], group: Any, input_: Any) -> bool:
+    def _may_use_flashinfer(
+        self, original: Callable[..., bool], group: "GroupCoordinator", input_: Any
+    ) -> bool:
         wins = self._is_contesting or self._winner(group, input_) == FLASHINFER
         return wins and original(group, input_)
 
     def _method(
-        self, original: Callable[..., str | None], group: Any, input_: Any, **options: Any
+        self,
+        original: Callable[..., str | None],
+        group: "GroupCoordinator",
+        input_: Any,
+        **options: Any,
     ) -> str | None:
         stock = original(group, input_, **options)
         is_contested = group is self._group and stock in (None, "pynccl", CUSTOM, SYMMETRIC)
@@ -97,7 +109,11 @@ class Dispatch:
         return "pynccl" if stock is not None and entrants.has_pynccl(group) else None
 
     def _run(
-        self, original: Callable[..., Any], group: Any, input_: Any, outplace_all_reduce_method: str
+        self,
+        original: Callable[..., Any],
+        group: "GroupCoordinator",
+        input_: Any,
+        outplace_all_reduce_method: str,
     ) -> torch.Tensor:
         method = outplace_all_reduce_method
         if method == "auto":

@@ -1,7 +1,7 @@
 """The paths that one of SGLang's groups has, under SGLang's own names for them."""
 
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.layers import flashinfer_comm_fusion as fusion
@@ -10,6 +10,9 @@ from sglang.srt.layers.layernorm import RMSNorm
 from sglang_ddtree.allreduce.contest import Outputs, Path
 from sglang_ddtree.allreduce.routes import Routes
 from sglang_ddtree.patches import allreduce_fusion, symmetric_memory
+
+if TYPE_CHECKING:
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
 
 NCCL, CUSTOM, PCIE, SYMMETRIC, FLASHINFER = "nccl", "ca", "pcie_ipc", "torch_symm_mem", "flashinfer"
 FUSED, UNFUSED = "fused", "unfused"
@@ -23,11 +26,11 @@ OFF_FLAGS = {
 }
 
 
-def has_pynccl(group: Any) -> bool:
+def has_pynccl(group: "GroupCoordinator") -> bool:
     return group.pynccl_comm is not None and group.pynccl_comm.available
 
 
-def nccl(group: Any) -> Path:
+def nccl(group: "GroupCoordinator") -> Path:
     def run(part: torch.Tensor, residual: torch.Tensor) -> Outputs:
         if not (part.is_cuda and has_pynccl(group)):
             torch.distributed.all_reduce(part, group=group.device_group)
@@ -39,7 +42,7 @@ def nccl(group: Any) -> Path:
     return Path(NCCL, OFF_FLAGS[NCCL], run)
 
 
-def _fusion_capacity(group: Any) -> int | None:
+def _fusion_capacity(group: "GroupCoordinator") -> int | None:
     """None unless both of SGLang's workspaces exist, and join just this group's ranks."""
     managers = [fusion._get_workspace_manager(for_attention) for for_attention in (True, False)]
     if all(each.initialized and each.world_size == group.world_size for each in managers):
@@ -47,7 +50,7 @@ def _fusion_capacity(group: Any) -> int | None:
     return None
 
 
-def rivals(group: Any, width: int) -> list[Path]:
+def rivals(group: "GroupCoordinator", width: int) -> list[Path]:
     paths = []
 
     def enter(name: str, run: Any, accepts: Any, capacity: int) -> None:
@@ -92,7 +95,7 @@ class AddNorm:
 
         return Path(UNFUSED, " and ".join(path.off_flag for path in plain[1:] or plain), run)
 
-    def fused(self, group: Any) -> list[Path]:
+    def fused(self, group: "GroupCoordinator") -> list[Path]:
         if (capacity := _fusion_capacity(group)) is None:
             return []
         workspaces = itertools.cycle((True, False))

@@ -1,10 +1,9 @@
 """The backend for MLA models: our kernel for decoding and verifying, SGLang's for prefill."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
-from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from sglang.srt.models.deepseek_common.attention_backend_handler import (
     AttentionBackendRegistry,
@@ -12,12 +11,18 @@ from sglang.srt.models.deepseek_common.attention_backend_handler import (
 )
 
 from sglang_ddtree import ops
-from sglang_ddtree.attention import support
 from sglang_ddtree.attention.step import Step, prefill_steps, snapshot_slots
 from sglang_ddtree.attention.tree_mask import TreeMask
-from sglang_ddtree.compat.installed import seams
+from sglang_ddtree.compat.installed import sglang_api
+from sglang_ddtree.compat.kv_pools import attention_layers
 from sglang_ddtree.ops.checks import KEY_DIM
-from sglang_ddtree.ops.device import gpu
+from sglang_ddtree.ops.device import VERIFY, gpu, require
+from sglang_ddtree.settings.refusals import Part, refuse
+
+if TYPE_CHECKING:
+    from sglang.srt.layers.radix_attention import RadixAttention
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
 # FlashInfer's prefill is the faster, and is built for these query-key and value sizes.
 _FLASHINFER_HEAD_DIMS = (192, 128)
@@ -28,16 +33,12 @@ def is_tree_step(mode: Any) -> bool:
     return mode.is_decode_or_idle() or mode.is_target_verify() or mode.is_draft_extend_v2()
 
 
-def attention_layers(runner: Any) -> list[Any]:
-    return [layer for layer in runner.model.modules() if isinstance(layer, RadixAttention)]
-
-
-def kv_scale(layer: Any) -> float:
+def kv_scale(layer: "RadixAttention") -> float:
     return 1.0 if layer.k_scale is None else layer.k_scale_float
 
 
 class DDTreeAttnBackend(TritonAttnBackend):
-    def __init__(self, runner: Any, skip_prefill: bool = False) -> None:
+    def __init__(self, runner: "ModelRunner", skip_prefill: bool = False) -> None:
         super().__init__(runner, skip_prefill)
         layers = attention_layers(runner)
         self._check_runner(runner, layers)
@@ -48,7 +49,7 @@ class DDTreeAttnBackend(TritonAttnBackend):
         self._slots = self.req_to_token[:0]
         self._mask: TreeMask | None = None
         if self.num_draft_tokens and not self.is_draft_runner:
-            max_batch = seams.max_graph_batch(runner.req_to_token_pool.size)
+            max_batch = sglang_api.max_graph_batch(runner.req_to_token_pool.size)
             self._mask = TreeMask(max_batch, self.num_draft_tokens, self.device)
             self._verify_mask = self._mask.for_sglang
 
@@ -64,18 +65,21 @@ class DDTreeAttnBackend(TritonAttnBackend):
         )
         self._prefill_name, self._prefill = self._create_prefill(runner)
 
-    def _check_runner(self, runner: Any, layers: list[Any]) -> None:
+    def _check_runner(self, runner: "ModelRunner", layers: list[Any]) -> None:
         if runner.dtype not in (torch.bfloat16, torch.float16):
-            raise support.refuse(f"{runner.dtype} on a GPU", "Use --dtype bfloat16 or float16")
+            raise refuse(
+                Part.ATTENTION, f"{runner.dtype} on a GPU", "Use --dtype bfloat16 or float16"
+            )
         if runner.kv_cache_dtype not in (runner.dtype, torch.float8_e4m3fn):
-            raise support.refuse(
+            raise refuse(
+                Part.ATTENTION,
                 f"a {runner.kv_cache_dtype} KV cache under a {runner.dtype} model",
                 "Use --kv-cache-dtype fp8_e4m3 or the model's dtype",
             )
         check_plain_softmax(layers)
-        gpu(self.req_to_token.device)  # compiles now, so that a failure stops start-up
+        require(self.req_to_token.device, VERIFY)
 
-    def _create_prefill(self, runner: Any) -> tuple[str, Any]:
+    def _create_prefill(self, runner: "ModelRunner") -> tuple[str, Any]:
         if self.skip_prefill or not self.use_mla:
             return "triton", super()
         config = runner.model_config
@@ -92,14 +96,14 @@ class DDTreeAttnBackend(TritonAttnBackend):
         is_ours = self.fp8_pool and self._prefill_name == "triton"
         return {"decode": kernel, "prefill": kernel if is_ours else self._prefill_name}
 
-    def choose_mla_method(self, attention: Any, batch: Any) -> Any:
+    def choose_mla_method(self, attention: Any, batch: "ForwardBatch") -> Any:
         """The name left on `attention` decides whether q and k arrive whole or in two parts."""
         if is_tree_step(batch.forward_mode):
             if not self._takes_split_inputs:
                 attention.current_attention_backend = "triton"
             return AttnForwardMethod.MLA
         attention.current_attention_backend = self._prefill_name
-        # Beside an fp8 pool, Triton's prefill gives wrong logprobs even with no prefix to read.
+        # Beside an fp8 pool, logprobs were wrong even after a Triton prefill with no prefix.
         if self._has_kv_scales or (self.fp8_pool and self._prefill_name == "triton"):
             return AttnForwardMethod.MLA
         if self.fp8_pool:  # even a short prefix is gathered and expanded, in one pass for all
@@ -115,7 +119,7 @@ class DDTreeAttnBackend(TritonAttnBackend):
         """Lets the graphs of several widths share one copy of the slot table's rows."""
         self._slots = self.req_to_token.new_empty(max_batch, self.req_to_token.shape[1])
 
-    def init_forward_metadata(self, forward_batch: Any) -> None:
+    def init_forward_metadata(self, forward_batch: "ForwardBatch") -> None:
         if is_tree_step(forward_batch.forward_mode):
             self.init_forward_metadata_out_graph(forward_batch)
             self.init_forward_metadata_in_graph(forward_batch)
@@ -123,10 +127,14 @@ class DDTreeAttnBackend(TritonAttnBackend):
             self._prefill.init_forward_metadata(forward_batch)
             self._prefill_steps = []
 
-    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+    def init_forward_metadata_out_graph(
+        self, forward_batch: "ForwardBatch", in_capture: bool = False
+    ) -> None:
         if not is_tree_step(forward_batch.forward_mode):
-            raise support.refuse(
-                "full CUDA graphs for prefill", "Use --cuda-graph-backend-prefill breakable"
+            raise refuse(
+                Part.ATTENTION,
+                "full CUDA graphs for prefill",
+                "Use --cuda-graph-backend-prefill breakable",
             )
         if forward_batch.forward_mode.is_target_verify():
             self.update_verify_buffers_to_fill_after_draft(forward_batch.spec_info, None)
@@ -137,7 +145,7 @@ class DDTreeAttnBackend(TritonAttnBackend):
         if self._mask is not None and spec_info.draft_token_num > 1:
             self._mask.load(spec_info.custom_mask, spec_info.draft_token_num)
 
-    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+    def init_forward_metadata_in_graph(self, forward_batch: "ForwardBatch") -> None:
         mode, batch_size = forward_batch.forward_mode, forward_batch.batch_size
         # A draft step's inputs come from `DraftStepsBackend`.
         if mode.is_idle() or self.skip_prefill:
@@ -178,8 +186,8 @@ class DDTreeAttnBackend(TritonAttnBackend):
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
-        layer: Any,
-        forward_batch: Any,
+        layer: "RadixAttention",
+        forward_batch: "ForwardBatch",
         save_kv_cache: bool = True,
         **kwargs: Any,
     ) -> torch.Tensor:
@@ -191,7 +199,7 @@ class DDTreeAttnBackend(TritonAttnBackend):
             forward = self._prefill.forward_extend
         return forward(q, k, v, layer, forward_batch, save_kv_cache, **kwargs)
 
-    def _prefills_on_kernel(self, layer: Any) -> bool:
+    def _prefills_on_kernel(self, layer: "RadixAttention") -> bool:
         """Whether SGLang's prefill would read an fp8 pool in this layer.
 
         Triton would round the queries and the softmax's weights to e4m3, and FlashInfer would
@@ -205,8 +213,8 @@ class DDTreeAttnBackend(TritonAttnBackend):
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
-        layer: Any,
-        forward_batch: Any,
+        layer: "RadixAttention",
+        forward_batch: "ForwardBatch",
         save_kv_cache: bool = True,
         q_rope: torch.Tensor | None = None,
         k_rope: torch.Tensor | None = None,
@@ -227,8 +235,8 @@ class DDTreeAttnBackend(TritonAttnBackend):
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
-        layer: Any,
-        forward_batch: Any,
+        layer: "RadixAttention",
+        forward_batch: "ForwardBatch",
         save_kv_cache: bool = True,
         q_rope: torch.Tensor | None = None,
         k_rope: torch.Tensor | None = None,
@@ -239,7 +247,12 @@ class DDTreeAttnBackend(TritonAttnBackend):
         return self._attend(self.step, q, q_rope, layer)
 
     def _store(
-        self, k: torch.Tensor, k_rope: torch.Tensor | None, v: torch.Tensor, layer: Any, batch: Any
+        self,
+        k: torch.Tensor,
+        k_rope: torch.Tensor | None,
+        v: torch.Tensor,
+        layer: "RadixAttention",
+        batch: Any,
     ) -> None:
         if (scale := kv_scale(layer)) != 1.0:
             k, k_rope = k / scale, None if k_rope is None else k_rope / scale
@@ -268,4 +281,6 @@ class DDTreeAttnBackend(TritonAttnBackend):
 
 def check_plain_softmax(layers: list[Any]) -> None:
     if any(layer.logit_cap or (layer.sliding_window_size or -1) > 0 for layer in layers):
-        raise support.refuse("sliding windows or logit caps on this path", "Serve another model")
+        raise refuse(
+            Part.ATTENTION, "sliding windows or logit caps on this path", "Serve another model"
+        )

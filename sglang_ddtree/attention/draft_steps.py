@@ -1,11 +1,15 @@
 """Attention for the decoding steps of an EAGLE drafter."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from sglang_ddtree.attention.backend import DDTreeAttnBackend
 from sglang_ddtree.attention.step import snapshot_slots
+
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
 
 class DraftStepsBackend:
@@ -17,7 +21,7 @@ class DraftStepsBackend:
     needs_cpu_seq_lens = False
 
     def __init__(
-        self, backend_class: type[DDTreeAttnBackend], runner: Any, topk: int, steps: int
+        self, backend_class: type[DDTreeAttnBackend], runner: "ModelRunner", topk: int, steps: int
     ) -> None:
         self._topk, self._steps = topk, steps
         self._table = runner.req_to_token_pool.req_to_token
@@ -30,10 +34,12 @@ class DraftStepsBackend:
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """Nothing to allocate."""
 
-    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+    def init_forward_metadata_out_graph(
+        self, forward_batch: "ForwardBatch", in_capture: bool = False
+    ) -> None:
         """Nothing to do on the host."""
 
-    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+    def init_forward_metadata_in_graph(self, forward_batch: "ForwardBatch") -> None:
         batch = forward_batch.batch_size
         if forward_batch.forward_mode.is_idle():
             return

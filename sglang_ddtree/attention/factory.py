@@ -2,49 +2,53 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.layers.attention.triton_backend import TritonMultiStepDraftBackend
 from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry
 from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
 from sglang.srt.speculative.spec_utils import resolve_draft_decode_window
 
-from sglang_ddtree.attention import support
+from sglang_ddtree.attention import Backend
 from sglang_ddtree.attention.backend import DDTreeAttnBackend
+from sglang_ddtree.attention.cpu import CpuAttnBackend
 from sglang_ddtree.attention.draft_steps import DraftStepsBackend
 from sglang_ddtree.attention.gqa_drafter import GqaDrafterBackend, drafter_obstacle
 from sglang_ddtree.attention.triton_plain import PlainTritonBackend
 from sglang_ddtree.attention.triton_tree import TritonTreeBackend
-from sglang_ddtree.compat import hooks, requests
-from sglang_ddtree.compat.cpu.backend import CpuAttnBackend
-from sglang_ddtree.compat.installed import seams
-from sglang_ddtree.plugin import BACKEND
-from sglang_ddtree.speculation.governor.arguments import is_governed
+from sglang_ddtree.compat import hooks
+from sglang_ddtree.compat.installed import sglang_api
+from sglang_ddtree.names import BACKEND
+from sglang_ddtree.settings.models import kernel_obstacle
+
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
-# What runs where, for /server_info.
-_paths: dict[str, dict[str, str]] = {}
+_first: dict[str, Backend] = {}  # of the target and of the drafter
 
 
-def create_backend(runner: Any) -> DDTreeAttnBackend | PlainTritonBackend:
+def create_backend(runner: "ModelRunner") -> Backend:
     _install_hooks(runner)
     backend = _backend_class(runner)(runner)
     role = "drafter" if runner.is_draft_worker else "target"
-    if role not in _paths:
-        _paths[role] = backend.describe()
-        logger.info("ddtree: %s attention: %s", role, _paths[role])
-        if role == "target" and is_governed(runner.server_args):
-            from sglang_ddtree.speculation.governor import governor
-
-            governor.install_hooks(backend)
+    if role not in _first:
+        _first[role] = backend
+        logger.info("ddtree: %s attention: %s", role, backend.describe())
     return backend
 
 
-def _backend_class(runner: Any) -> type[DDTreeAttnBackend | PlainTritonBackend]:
+def target_backend() -> Any:
+    """The target's backend, which SGLang may hold inside another."""
+    return _first["target"]
+
+
+def _backend_class(runner: "ModelRunner") -> type[DDTreeAttnBackend | PlainTritonBackend]:
     if runner.device == "cpu":
         return CpuAttnBackend
-    if support.kernel_obstacle(runner.model_config) is None:
+    if kernel_obstacle(runner.model_config) is None:
         return DDTreeAttnBackend
     if not runner.is_draft_worker:  # without DDTREE, the arguments have handed it to Triton
         return TritonTreeBackend
@@ -54,20 +58,20 @@ def _backend_class(runner: Any) -> type[DDTreeAttnBackend | PlainTritonBackend]:
     return GqaDrafterBackend
 
 
-def _install_hooks(runner: Any) -> None:
+def _install_hooks(runner: "ModelRunner") -> None:
     AttentionBackendRegistry.register(BACKEND, _choose_mla_method)
     if BACKEND not in FORWARD_ABSORB_CORE_ATTENTION_BACKENDS:
         FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(BACKEND)
     hooks.wrap(
         "sglang.srt.speculative.draft_utils.DraftBackendFactory._create_backend", _add_draft_backend
     )
-    hooks.show_in_server_info("attention", lambda: _paths)
-    requests.install_hooks()
-    seams.free_grammar_masks()
+    hooks.show_in_server_info(
+        "attention", lambda: {role: own.describe() for role, own in _first.items()}
+    )
 
 
-def _choose_mla_method(attention: Any, batch: Any) -> Any:
-    return seams.backend_for(batch).choose_mla_method(attention, batch)
+def _choose_mla_method(attention: Any, batch: "ForwardBatch") -> Any:
+    return sglang_api.backend_for(batch).choose_mla_method(attention, batch)
 
 
 def _add_draft_backend(

@@ -1,18 +1,23 @@
 """The backend for drafters that have no MLA layers: split-KV steps, and Triton's prefill."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc, MHATokenToKVPool
 
-from sglang_ddtree.attention.backend import DDTreeAttnBackend, attention_layers, kv_scale
-from sglang_ddtree.attention.pools import row_buffers
+from sglang_ddtree.attention.backend import DDTreeAttnBackend, kv_scale
 from sglang_ddtree.attention.step import Step
+from sglang_ddtree.compat.kv_pools import attention_layers, row_buffers
 from sglang_ddtree.ops import gqa
 
+if TYPE_CHECKING:
+    from sglang.srt.layers.radix_attention import RadixAttention
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
-def drafter_obstacle(runner: Any) -> str | None:
+
+def drafter_obstacle(runner: "ModelRunner") -> str | None:
     """Why the kernel cannot serve this drafter, if it cannot."""
     pool = runner.token_to_kv_pool
     if not isinstance(pool, MHATokenToKVPool) or row_buffers(pool) is None:
@@ -26,7 +31,11 @@ def drafter_obstacle(runner: Any) -> str | None:
 
 
 def attend_grouped(
-    step: Step, q: torch.Tensor, layer: Any, pool: Any, sinks: torch.Tensor | None = None
+    step: Step,
+    q: torch.Tensor,
+    layer: "RadixAttention",
+    pool: Any,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attends [tokens, H x D] queries of one of SGLang's GQA layers, whose KV is in the pool."""
     window = layer.sliding_window_size
@@ -54,7 +63,7 @@ class GqaDrafterBackend(DDTreeAttnBackend):
     the dtype of an fp8 pool.
     """
 
-    def _check_runner(self, runner: Any, layers: list[Any]) -> None:
+    def _check_runner(self, runner: "ModelRunner", layers: list[Any]) -> None:
         """Nothing to check: the factory has asked `drafter_obstacle`."""
 
     def describe(self) -> dict[str, str]:
@@ -65,8 +74,8 @@ class GqaDrafterBackend(DDTreeAttnBackend):
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
-        layer: Any,
-        forward_batch: Any,
+        layer: "RadixAttention",
+        forward_batch: "ForwardBatch",
         save_kv_cache: bool = True,
         sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
@@ -76,7 +85,12 @@ class GqaDrafterBackend(DDTreeAttnBackend):
         return attend_grouped(self.step, q, layer, self.token_to_kv_pool, sinks)
 
     def _store(
-        self, k: torch.Tensor, k_rope: torch.Tensor | None, v: torch.Tensor, layer: Any, batch: Any
+        self,
+        k: torch.Tensor,
+        k_rope: torch.Tensor | None,
+        v: torch.Tensor,
+        layer: "RadixAttention",
+        batch: Any,
     ) -> None:
         where = KVWriteLoc.for_batch(batch)
         self.token_to_kv_pool.set_kv_buffer(layer, where, k, v, layer.k_scale, layer.v_scale)

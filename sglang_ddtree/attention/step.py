@@ -1,11 +1,14 @@
 """One forward pass's attention inputs, shared by all of its layers."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from sglang_ddtree.ops.plan import VerifyPlan
+
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
 
 @dataclass(frozen=True)
@@ -50,13 +53,13 @@ class Step:
 
 
 def snapshot_slots(
-    table: torch.Tensor, batch: Any, out: torch.Tensor | None = None
+    table: torch.Tensor, batch: "ForwardBatch", out: torch.Tensor | None = None
 ) -> torch.Tensor:
     """A copy, because the overlap scheduler may rewrite the table while the layers still run."""
     return torch.index_select(table, 0, batch.req_pool_indices[: batch.batch_size], out=out)
 
 
-def prefill_steps(table: torch.Tensor, batch: Any) -> list[Step]:
+def prefill_steps(table: torch.Tensor, batch: "ForwardBatch") -> list[Step]:
     """A prefill as one chain for each request. They have no plans, whose scratch would add up."""
     prefixes, lengths = batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu
     slots = snapshot_slots(table[:, : max(prefixes) + max(lengths)], batch)

@@ -1,17 +1,20 @@
 """SGLang's Triton backend under our name, for models that none of our kernels fits."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 from sglang.srt.models.deepseek_common.attention_backend_handler import handle_attention_triton
+
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
 
 class PlainTritonBackend(TritonAttnBackend):
     def describe(self) -> dict[str, str]:
         return {"decode": "triton"}
 
-    def choose_mla_method(self, attention: Any, batch: Any) -> Any:
+    def choose_mla_method(self, attention: Any, batch: "ForwardBatch") -> Any:
         """Reached by an MLA model whose sizes do not fit the kernel."""
         attention.current_attention_backend = "triton"
         return handle_attention_triton(attention, batch)

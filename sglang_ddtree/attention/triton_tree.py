@@ -1,25 +1,30 @@
 """SGLang's Triton backend, verifying DDTree's trees for targets that our kernel does not fit."""
 
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from sglang_ddtree.attention.tree_mask import TreeMask
 from sglang_ddtree.attention.triton_plain import PlainTritonBackend
-from sglang_ddtree.compat.installed import seams
+from sglang_ddtree.compat.installed import sglang_api
+
+if TYPE_CHECKING:
+    from sglang.srt.layers.radix_attention import RadixAttention
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
 
 class TritonTreeBackend(PlainTritonBackend):
     """Triton wants an N x (prefix + N) mask for each request, end to end, but reads only the nodes'
     columns. So just those are written, and the cost does not grow with the context."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: "ModelRunner") -> None:
         super().__init__(runner)
         self.use_verify_splitkv = self.use_verify_shared_kv = False  # these ignore the mask
         self.max_context_len = self.req_to_token.shape[1]  # a last step may pass the context's end
-        max_batch = seams.max_graph_batch(runner.req_to_token_pool.size)
+        max_batch = sglang_api.max_graph_batch(runner.req_to_token_pool.size)
         self._trees = TreeMask(max_batch, self.num_draft_tokens, self.device)
         self._node = torch.arange(self.num_draft_tokens, device=self.device)
         self._has_graph_state = False
@@ -33,14 +38,14 @@ class TritonTreeBackend(PlainTritonBackend):
             super().init_cuda_graph_state(max_bs, max_num_tokens)
         self._has_graph_state = True
 
-    def _is_root(self, batch: Any) -> bool:
+    def _is_root(self, batch: "ForwardBatch") -> bool:
         """A lone root goes through the decode kernel, which splits the prefix."""
         return batch.forward_mode.is_target_verify() and batch.spec_info.draft_token_num == 1
 
-    def _has_trees(self, batch: Any) -> bool:
+    def _has_trees(self, batch: "ForwardBatch") -> bool:
         return batch.forward_mode.is_target_verify() and not self._is_root(batch)
 
-    def _as_decode(self, batch: Any) -> Any:
+    def _as_decode(self, batch: "ForwardBatch") -> Any:
         if not self._is_root(batch):
             return batch
         changes = {
@@ -51,7 +56,7 @@ class TritonTreeBackend(PlainTritonBackend):
         }
         return SimpleNamespace(**{**vars(batch), **changes})
 
-    def init_forward_metadata(self, forward_batch: Any) -> None:
+    def init_forward_metadata(self, forward_batch: "ForwardBatch") -> None:
         super().init_forward_metadata(self._as_decode(forward_batch))
         if self._has_trees(forward_batch):
             nodes, metadata = forward_batch.spec_info.draft_token_num, self.forward_metadata
@@ -59,7 +64,9 @@ class TritonTreeBackend(PlainTritonBackend):
             metadata.custom_mask = self._node.new_empty(nodes * columns, dtype=torch.uint8)
             self._write_trees(metadata.custom_mask, forward_batch)
 
-    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+    def init_forward_metadata_out_graph(
+        self, forward_batch: "ForwardBatch", in_capture: bool = False
+    ) -> None:
         super().init_forward_metadata_out_graph(self._as_decode(forward_batch), in_capture)
         if self._has_trees(forward_batch):
             self._write_trees(self._verify_mask.buffer, forward_batch)
@@ -69,15 +76,15 @@ class TritonTreeBackend(PlainTritonBackend):
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
-        layer: Any,
-        forward_batch: Any,
+        layer: "RadixAttention",
+        forward_batch: "ForwardBatch",
         save_kv_cache: bool = True,
         **kwargs: Any,
     ) -> torch.Tensor:
         forward = self.forward_decode if self._is_root(forward_batch) else super().forward_extend
         return forward(q, k, v, layer, forward_batch, save_kv_cache, **kwargs)
 
-    def _write_trees(self, wide_mask: torch.Tensor, batch: Any) -> None:
+    def _write_trees(self, wide_mask: torch.Tensor, batch: "ForwardBatch") -> None:
         size, nodes = batch.batch_size, batch.spec_info.draft_token_num
         self._trees.load(batch.spec_info.custom_mask, nodes)  # padding keeps an earlier tree
         prefixes, node = batch.seq_lens[:size, None, None], self._node[:nodes]

@@ -11,8 +11,8 @@ from typing import Any
 
 from sglang_ddtree.cli import chat, tree_view
 from sglang_ddtree.cli.chat import Agreement, Answer
-from sglang_ddtree.cli.server import Server
 from sglang_ddtree.errors import CommandError
+from sglang_ddtree.launch.server import Server
 
 _PLAIN, _DDTREE = "demo-plain", "demo-ddtree"
 _CONFIGS = {_PLAIN: "no speculation", "demo-dflash": "DFLASH chain", _DDTREE: "DDTREE tree"}

@@ -1,20 +1,12 @@
 """Start SGLang with a shipped config or a YAML file."""
 
 import argparse
-import io
 import os
 import sys
-import tempfile
-import uuid
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-import yaml
-
-from sglang_ddtree import paths
-from sglang_ddtree.errors import CommandError
-
-_BUNDLED = "sglang_ddtree/models/"
+from sglang_ddtree.launch import configs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,127 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.config is not None:
-        _start(find_config(args.config), args.flags)
-    width = max(map(len, shipped_configs())) + 2
-    for name, path in shipped_configs().items():
+        _start(configs.find_config(args.config), args.flags)
+    shipped = configs.shipped_configs()
+    width = max(map(len, shipped)) + 2
+    for name, path in shipped.items():
         print(f"{name:{width}}{path.read_text().splitlines()[0].removeprefix('# ')}")
     return 0
 
 
-def shipped_configs() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(paths.SERVE_CONFIGS.glob("*.yaml"))}
-
-
-def find_config(name: str) -> Path:
-    shipped = shipped_configs()
-    if name in shipped:
-        return shipped[name]
-    if Path(name).is_file():
-        return Path(name)
-    raise CommandError(f"{name} is neither a file nor a shipped config ({', '.join(shipped)})")
-
-
-def _read_settings(config: Path) -> dict[str, Any]:
-    try:
-        settings = yaml.safe_load(config.read_text(encoding="utf-8"))
-    except (OSError, UnicodeError, yaml.YAMLError) as error:
-        raise CommandError(f"cannot read {config} as UTF-8 YAML: {error}") from error
-    if not isinstance(settings, dict):
-        raise CommandError(f"{config} must hold SGLang flags as `name: value` lines")
-    return {str(name).replace("_", "-"): value for name, value in settings.items()}
-
-
-def read_environment(path: Path) -> dict[str, str]:
-    """Of an env file, which need not exist."""
-    if not path.exists():
-        return {}
-    import dotenv.parser
-
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise CommandError(f"cannot read {path} as UTF-8 text: {error}") from error
-    for binding in dotenv.parser.parse_stream(io.StringIO(text)):
-        if binding.error or (binding.key is not None and binding.value is None):
-            line = binding.original.string.strip()
-            raise CommandError(f"{path} has a line that is not NAME=value: {line}")
-    values = dotenv.dotenv_values(stream=io.StringIO(text))
-    return {name: value or "" for name, value in values.items()}
-
-
-def _chosen(name: str, settings: dict[str, Any], flags: list[str], *aliases: str) -> str | None:
-    names = name, *aliases
-    default = next((settings[each] for each in names if each in settings), None)
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(*(f"--{each}" for each in names), dest="value", default=default)
-    value = parser.parse_known_args(flags)[0].value
-    return None if value is None else str(value)
-
-
-def gpu_count() -> int:
-    import torch
-
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
-
-
-def _require_gpus(config: Path, settings: dict[str, Any], flags: list[str]) -> None:
-    """SGLang would first download the model."""
-    ranks = _chosen("tp-size", settings, flags, "tp", "tensor-parallel-size") or "1"
-    is_local = _chosen("nnodes", settings, flags) in (None, "1")
-    needs_gpus = _chosen("device", settings, flags) == "cuda" and is_local and ranks.isdecimal()
-    if needs_gpus and (found := gpu_count()) < int(ranks):
-        raise CommandError(
-            f"{config.name} needs {ranks} GPU{'s' * (ranks != '1')}, and torch sees {found}. "
-            "`sglang-ddtree doctor` checks this machine."
-        )
-
-
-def server_arguments(config: Path, flags: list[str]) -> list[str]:
-    settings = _read_settings(config)
-    arguments = ["--config", str(config)]
-    for name, value in settings.items():
-        if isinstance(value, str) and value.startswith(_BUNDLED):
-            arguments += [f"--{name}", str(paths.MODELS / value.removeprefix(_BUNDLED))]
-
-    device = _chosen("device", settings, flags)
-    if device is None and not gpu_count():
-        print("sglang-ddtree: no GPU was found, so this serves on the CPU", file=sys.stderr)
-        device = "cpu"
-        arguments += ["--device", device]
-    if device == "cpu" and _chosen("dtype", settings, flags) is None:
-        arguments += ["--dtype", "float32"]  # most CPUs emulate bf16
-    return arguments + flags
-
-
-def _loopback_environment(settings: dict[str, Any], flags: list[str]) -> dict[str, str]:
-    """Whatever --host says, torch's rendezvous listens on every interface. One group of ranks on
-    one machine can meet in a file instead."""
-    several_groups = ("nnodes", "dp-size", "data-parallel-size", "dist-init-addr")
-    if any(_chosen(name, settings, flags) not in (None, "1") for name in several_groups):
-        return {}
-    if _chosen("disaggregation-mode", settings, flags) not in (None, "null"):
-        return {}
-    rendezvous = Path(tempfile.gettempdir(), f"sglang-ddtree-{uuid.uuid4().hex}")
-    return {
-        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": rendezvous.as_uri(),
-        "SGLANG_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-    }
-
-
 def _start(config: Path, flags: list[str]) -> NoReturn:
-    settings, own = _read_settings(config), read_environment(config.with_suffix(".env"))
-    _require_gpus(config, settings, flags)
-    arguments = server_arguments(config, flags)
-    environment = {**_loopback_environment(settings, flags), **own, **os.environ}
-    for name in own:
-        origin = "your environment" if name in os.environ else config.with_suffix(".env").name
-        print(f"sglang-ddtree: {name} is set by {origin}", file=sys.stderr)
-    # SGLang's JIT needs `ninja`, which lies beside Python even if the venv is not activated.
-    environment["PATH"] = os.pathsep.join([os.environ["PATH"], str(Path(sys.executable).parent)])
-    # The plugin sets this for the workers. Set this early, it would load the CUDA `sgl_kernel`.
-    environment.pop("SGLANG_USE_CPU_ENGINE", None)
-    os.execve(
-        sys.executable, [sys.executable, "-m", "sglang.launch_server", *arguments], environment
-    )
+    os.execve(sys.executable, *configs.launch_command(config, flags))

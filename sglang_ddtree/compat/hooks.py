@@ -1,6 +1,5 @@
 """SGLang's hook registry, made to fail loudly."""
 
-import argparse
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from sglang_ddtree.compat import release
 from sglang_ddtree.errors import UnsupportedError
-from sglang_ddtree.plugin import BACKEND
+from sglang_ddtree.names import BACKEND
 
 _applied: set[tuple[str, Callable[..., Any]]] = set()
 _shown: dict[str, Callable[[], object]] = {}
@@ -27,16 +26,6 @@ def wrap(target: str, hook: Callable[..., Any]) -> None:
             f"it. Use an unmodified SGLang {release.TESTED} or {release.NEWEST}."
         ) from error
     _applied.add((target, hook))
-
-
-def add_switch(parser: argparse.ArgumentParser, flag: str, meaning: str) -> None:
-    parser.add_argument(
-        flag,
-        choices=("auto", "off"),
-        type=lambda text: "off" if text == "false" else text,  # YAML reads `off` as false
-        default="off",
-        help=meaning,
-    )
 
 
 def show_in_server_info(key: str, read: Callable[[], object]) -> None:

@@ -3,8 +3,8 @@
 from sglang_ddtree.compat.release import IS_1_0
 
 if IS_1_0:
-    from sglang_ddtree.compat import sglang_1_0 as seams
+    from sglang_ddtree.compat import sglang_1_0 as sglang_api
 else:
-    from sglang_ddtree.compat import sglang_0_5 as seams  # type: ignore[no-redef]
+    from sglang_ddtree.compat import sglang_0_5 as sglang_api  # type: ignore[no-redef]
 
-__all__ = ["seams"]
+__all__ = ["sglang_api"]

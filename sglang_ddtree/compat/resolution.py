@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.arg_groups.overrides import (
     attention_backends_of,
@@ -12,7 +12,10 @@ from sglang.srt.arg_groups.overrides import (
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
 from sglang_ddtree.compat.release import FIRST_RESOLUTION_STEP
-from sglang_ddtree.plugin import ALGORITHM
+from sglang_ddtree.names import ALGORITHM
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
 
 Step = Callable[[Any], None]
 Hook = Callable[[Any, Step], None]  # runs in the place of one of SGLang's steps, and calls it
@@ -31,12 +34,12 @@ def hook_steps(
     register_resolution_hook("handle_speculative_decoding")(guarded(speculation))
 
 
-def declare(server_args: Any, **fields: object) -> None:
+def declare(server_args: "ServerArgs", **fields: object) -> None:
     declare_resolution(server_args, "sglang_ddtree", **fields)
 
 
 @contextmanager
-def declared(server_args: Any, **fields: object) -> Iterator[None]:
+def declared(server_args: "ServerArgs", **fields: object) -> Iterator[None]:
     before = {field: getattr(resolving_view(server_args), field) for field in fields}
     declare(server_args, **fields)
     yield
@@ -48,5 +51,5 @@ def verify_backend_of(args: Any) -> str:
     return decode if args.speculative_attention_mode == "decode" else prefill
 
 
-def uses_ddtree(server_args: Any) -> bool:
+def uses_ddtree(server_args: "ServerArgs") -> bool:
     return (resolving_view(server_args).speculative_algorithm or "").upper() == ALGORITHM

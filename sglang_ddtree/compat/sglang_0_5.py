@@ -1,8 +1,8 @@
-"""The seams of SGLang 0.5.23. `sglang_1_0` has the same names."""
+"""What differs in SGLang 0.5.23. `sglang_1_0` has the same names."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.layers.dp_attention import get_dp_tp_group
@@ -15,7 +15,11 @@ from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.spec_sampling_mask import SpeculativeSamplingMaskCapture
 from sglang.srt.utils import common
 
-from sglang_ddtree.compat import grammar_walk, hooks
+from sglang_ddtree.compat import hooks
+
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 
 Barrier = Callable[[], Any] | None  # brings the grammars up to date with the steps in flight
 
@@ -23,6 +27,7 @@ async_d2h = common.async_d2h
 max_graph_batch = common.get_cuda_graph_max_batch_size
 backend_for = forward_mha.resolve_attn_backend
 SAMPLING_ROWS = ("temperatures", "top_ps", "top_ks", "min_ps")
+LEAKS_GRAMMAR_MASKS = True
 PREFILL_FORGETS_PENALTIES = True  # of a retracted request's output
 
 # The scheduler.
@@ -46,7 +51,7 @@ def reserve_slots(count: Callable[[], int]) -> None:
     )
 
 
-def cut_runs(cut: Callable[[Any, list[int]], None]) -> None:
+def truncate_accepted_tokens(cut: Callable[[Any, list[int]], None]) -> None:
     """Lets `cut` shorten each request's accepted run, just before it joins the output."""
 
     def resolve(original: Callable[..., Any], processor: Any, result: Any, batch: Any) -> Any:
@@ -63,21 +68,13 @@ def cut_runs(cut: Callable[[Any, list[int]], None]) -> None:
 
 
 def honour_seeds() -> None:
-    """Only deterministic servers do, and those are refused."""
-
-
-def free_grammar_masks() -> None:
-    hooks.wrap("sglang.srt.speculative.spec_utils.traverse_tree", _walk_grammar)
-
-
-def _walk_grammar(original: Callable[..., None], *arguments: Any, **named: Any) -> None:
-    grammar_walk.fill_masks(*arguments, **named)
+    """Makes speculation honour a request's seed. Here only deterministic servers have seeds."""
 
 
 # A verify pass.
 
 
-def slot_ids(runner: Any) -> Any:
+def slot_ids(runner: "ModelRunner") -> Any:
     return runner.kv_index_translator
 
 
@@ -85,7 +82,7 @@ def verify_input(plan: Any, **inputs: Any) -> DFlashVerifyInput:
     return DFlashVerifyInput(**inputs, kv_loc_plan=plan)
 
 
-def is_all_greedy(sampling_info: Any) -> bool:
+def is_all_greedy(sampling_info: "SamplingBatchInfo") -> bool:
     return sampling_info.is_all_greedy
 
 
@@ -99,7 +96,7 @@ def grammar_mask(worker: Any, batch: Any, host_tree: Any, barrier: Barrier) -> A
     )
 
 
-def add_logit_bias(sampling_info: Any, logits: torch.Tensor) -> None:
+def add_logit_bias(sampling_info: "SamplingBatchInfo", logits: torch.Tensor) -> None:
     """To [B, N, V] logits."""
     if sampling_info.logit_bias is not None:
         logits += sampling_info.logit_bias[:, None]
@@ -124,7 +121,7 @@ def has_corrector(worker: Any) -> bool:
 
 
 def await_draft_cache(worker: Any) -> None:
-    """It is written on the stream that reads it."""
+    """Waits for writes to the drafter's KV. This release has no side stream for them."""
 
 
 class ChainRoot:

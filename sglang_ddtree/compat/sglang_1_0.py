@@ -1,7 +1,7 @@
-"""The seams of SGLang 1.0.1. `sglang_0_5` has the same names, and says what they are for."""
+"""What differs in SGLang 1.0.1. `sglang_0_5` has the same names, and says what they are for."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.configs.model_execution import draft_model_scope
@@ -19,12 +19,17 @@ from sglang.srt.utils import device
 
 from sglang_ddtree.compat import hooks
 
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
+
 Barrier = Callable[[], Any] | None  # never given: the target worker holds this release's
 
 async_d2h = device.async_d2h
 max_graph_batch = get_cuda_graph_max_batch_size
 eagle_draft_scope = draft_model_scope
 SAMPLING_ROWS = ("temperatures", "top_ps", "top_ks", "min_ps", "sampling_seeds")
+LEAKS_GRAMMAR_MASKS = False
 PREFILL_FORGETS_PENALTIES = False
 
 
@@ -42,7 +47,7 @@ def reserve_slots(count: Callable[[], int]) -> None:
     hooks.wrap(f"{_SIZING}.get_decode_ahead", lambda original: count())
 
 
-def cut_runs(cut: Callable[[Any, list[int]], None]) -> None:
+def truncate_accepted_tokens(cut: Callable[[Any, list[int]], None]) -> None:
     def settle(
         original: Callable[..., None],
         processor: Any,
@@ -71,14 +76,10 @@ def honour_seeds() -> None:
     )
 
 
-def free_grammar_masks() -> None:
-    """This release frees them after each step."""
-
-
 # A verify pass.
 
 
-def slot_ids(runner: Any) -> Any:
+def slot_ids(runner: "ModelRunner") -> Any:
     return runner.runner_ids
 
 
@@ -86,7 +87,7 @@ def verify_input(plan: Any, **inputs: Any) -> DFlashVerifyInput:
     return DFlashVerifyInput(**inputs, iteration_ids=plan)
 
 
-def is_all_greedy(sampling_info: Any) -> bool:
+def is_all_greedy(sampling_info: "SamplingBatchInfo") -> bool:
     return sampling_info.facts.all_greedy
 
 
@@ -101,7 +102,7 @@ def grammar_mask(worker: Any, batch: Any, host_tree: Any, barrier: Barrier) -> A
     )
 
 
-def add_logit_bias(sampling_info: Any, logits: torch.Tensor) -> None:
+def add_logit_bias(sampling_info: "SamplingBatchInfo", logits: torch.Tensor) -> None:
     if sampling_info.logit_bias is not None:
         by_node = logits.view(-1, logits.shape[-1])
         apply_logit_bias(by_node, sampling_info, rows_per_request=logits.shape[1])

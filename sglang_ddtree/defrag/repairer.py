@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from enum import IntEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,6 +13,9 @@ from sglang_ddtree.defrag import layout
 from sglang_ddtree.defrag.moves import Moves
 from sglang_ddtree.defrag.pool import Pool
 from sglang_ddtree.defrag.report import Report
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import Req
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +70,7 @@ class Repairer:
             with self.report.timing(self.pool.device):
                 self._start(requests())
 
-    def _start(self, requests: list[Any]) -> None:
+    def _start(self, requests: list["Req"]) -> None:
         try:
             self._repair = self._planner.submit(self._plan, self.pool.survey(requests))
         except Exception as error:
@@ -80,7 +83,7 @@ class Repairer:
         self.report.planning_seconds += time.perf_counter() - started
         return plan, moves
 
-    def _continue(self, repair: Future[Any], requests: list[Any], is_idle: bool) -> None:
+    def _continue(self, repair: Future[Any], requests: list["Req"], is_idle: bool) -> None:
         if is_idle and self._error is None:
             wait([repair], timeout=1e-3)  # lends the planner the GIL
         state = State(self._agree(self._state_of(repair)))
@@ -113,7 +116,7 @@ class Repairer:
             return State.FAILED
         return State.MOVING if repair.result()[1] else State.DONE
 
-    def _move(self, moves: Moves, requests: list[Any]) -> None:
+    def _move(self, moves: Moves, requests: list["Req"]) -> None:
         self._has_moved = True
         self._settle()
         with self.report.timing(self.pool.device):

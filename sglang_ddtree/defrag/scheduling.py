@@ -6,19 +6,22 @@ A step may still be running there. A slice is queued behind it on the GPU, and t
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_observability, get_parallel, get_schedule
 
-from sglang_ddtree.attention.pools import row_buffers
-from sglang_ddtree.compat import hooks
-from sglang_ddtree.compat.installed import seams
+from sglang_ddtree.compat import hooks, lagging
+from sglang_ddtree.compat.installed import sglang_api
+from sglang_ddtree.compat.kv_pools import row_buffers
 from sglang_ddtree.defrag import prevention
-from sglang_ddtree.defrag.arguments import refuse
 from sglang_ddtree.defrag.repairer import Repairer
 from sglang_ddtree.defrag.report import Report
+from sglang_ddtree.settings.refusals import Part, refuse
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +36,7 @@ def install_hooks() -> None:
     hooks.wrap(f"{_SCHEDULER}.get_init_info", _start)
 
 
-def _start(original: Callable[[Any], Any], scheduler: Any) -> Any:
+def _start(original: Callable[[Any], Any], scheduler: "Scheduler") -> Any:
     cache, ranks = scheduler.tree_cache, get_parallel().tp_group
     report = Report(get_observability().enable_metrics and ranks.rank_in_group == 0)
     settle, agree = functools.partial(_settle, scheduler), functools.partial(_lowest, ranks)
@@ -42,7 +45,9 @@ def _start(original: Callable[[Any], Any], scheduler: Any) -> Any:
 
     prevention.keep_free_pages_sorted(cache.token_to_kv_pool_allocator)
     if scheduler.draft_worker is not None:
-        hooks.wrap(seams.DECODE_ALLOCATION, functools.partial(prevention.reserve_whole_runs, cache))
+        hooks.wrap(
+            sglang_api.DECODE_ALLOCATION, functools.partial(prevention.reserve_whole_runs, cache)
+        )
     hooks.wrap(f"{_SCHEDULER}.get_next_batch_to_run", functools.partial(_tick, repairer))
     hooks.wrap(
         f"{_SCHEDULER}.maybe_sleep_on_idle",
@@ -52,7 +57,7 @@ def _start(original: Callable[[Any], Any], scheduler: Any) -> Any:
     return original(scheduler)
 
 
-def _buffers(scheduler: Any) -> list[torch.Tensor]:
+def _buffers(scheduler: "Scheduler") -> list[torch.Tensor]:
     """A drafter's pool has the target's slot numbers."""
     runners, allocator = [scheduler.tp_worker.model_runner], scheduler.token_to_kv_pool_allocator
     if scheduler.draft_worker is not None:
@@ -61,7 +66,9 @@ def _buffers(scheduler: Any) -> list[torch.Tensor]:
     for pool in (runner.token_to_kv_pool for runner in runners):
         buffers = row_buffers(pool)
         if buffers is None or min(map(len, buffers)) < allocator.size + allocator.page_size:
-            raise refuse(f"this model's KV pool ({type(pool).__name__})", "Serve another model")
+            raise refuse(
+                Part.DEFRAG, f"this model's KV pool ({type(pool).__name__})", "Serve another model"
+            )
         by_address.update({buffer.data_ptr(): buffer for buffer in buffers})
     return list(by_address.values())
 
@@ -69,7 +76,7 @@ def _buffers(scheduler: Any) -> list[torch.Tensor]:
 def _tick(
     repairer: Repairer,
     original: Callable[..., Any],
-    scheduler: Any,
+    scheduler: "Scheduler",
     running_batch: Any,
     last_batch: Any,
 ) -> Any:
@@ -81,14 +88,13 @@ def _tick(
     return original(scheduler, running_batch, last_batch)
 
 
-def _settle(scheduler: Any) -> None:
+def _settle(scheduler: "Scheduler") -> None:
     """The drafter's pool may lag: in the governor's backlog, or on a stream of DFLASH's own."""
     has_own_stream = not get_schedule().disable_overlap_schedule and scheduler.device == "cuda"
     with torch.cuda.stream(scheduler.forward_stream if has_own_stream else None):
-        if governor := getattr(scheduler, "ddtree_governor", None):
-            governor.catch_up()
+        lagging.catch_up()
         if scheduler.spec_algorithm.is_dflash():
-            seams.await_draft_cache(scheduler.draft_worker)
+            sglang_api.await_draft_cache(scheduler.draft_worker)
     if has_own_stream:
         torch.cuda.current_stream().wait_stream(scheduler.forward_stream)
 

@@ -14,7 +14,7 @@ from sglang.srt.mem_cache.unified_cache.components.base import ComponentData
 from sglang_ddtree.ops import slot_lists
 
 
-class _Announced:
+class _NotifyOnSet:
     """With no `__get__`, reading the attribute costs what it did."""
 
     def __set__(self, data: "_WatchedData", value: torch.Tensor | None) -> None:
@@ -23,7 +23,7 @@ class _Announced:
 
 
 class _WatchedData(ComponentData):
-    value = _Announced()
+    value = _NotifyOnSet()
     index: "TreeIndex"
     node_id: int
 

@@ -7,15 +7,17 @@ from typing import Any
 
 import torch
 
-from sglang_ddtree import paths, ranks
+from sglang_ddtree import paths
 from sglang_ddtree.allreduce import entrants
 from sglang_ddtree.allreduce.contest import RAISED, SIZES, WRONG
 from sglang_ddtree.allreduce.routes import table
-from sglang_ddtree.cli import serve
-from sglang_ddtree.cli.server import Server
 from sglang_ddtree.doctor.findings import Finding, failed, ok, skipped
 from sglang_ddtree.doctor.hardware import why_not_several
 from sglang_ddtree.errors import CommandError
+from sglang_ddtree.launch.configs import read_environment
+from sglang_ddtree.launch.gpus import gpu_count
+from sglang_ddtree.launch.server import Server
+from sglang_ddtree.names import ALWAYS_CONTEST
 from sglang_ddtree.patches import allreduce_fusion
 from sglang_ddtree.patches.status import State
 
@@ -28,7 +30,7 @@ _MODEL = [
     json.dumps({"hidden_size": _WIDTH}),
 ]
 # SGLang would size its PCIe all-reduce for this server's few requests.
-_SETTINGS = {ranks.ALWAYS_CONTEST: "1", "SGLANG_PCIE_IPC_MAX_NUMEL": str(max(SIZES) * _WIDTH)}
+_SETTINGS = {ALWAYS_CONTEST: "1", "SGLANG_PCIE_IPC_MAX_NUMEL": str(max(SIZES) * _WIDTH)}
 _START_SECONDS = 3600  # the first start compiles FlashInfer's kernels
 
 
@@ -36,12 +38,12 @@ def contest() -> Iterator[Finding]:
     if why := why_not_several():
         yield skipped(_NAME, why)
         return
-    flags = ["--tp-size", str(max(size for size in (2, 4, 8) if size <= serve.gpu_count()))]
+    flags = ["--tp-size", str(max(size for size in (2, 4, 8) if size <= gpu_count()))]
     flags += ["--enable-torch-symm-mem"]
     major = torch.cuda.get_device_capability()[0]
     if major in (9, 10, 12) and allreduce_fusion.apply().state is not State.REFUSED:
         flags += ["--flashinfer-allreduce-fusion-backend", "trtllm"]
-    shipped = serve.read_environment(paths.SERVE_CONFIGS / "pcie.env") if major == 12 else {}
+    shipped = read_environment(paths.SERVE_CONFIGS / "pcie.env") if major == 12 else {}
     torch.cuda.empty_cache()
     yield from hold(flags, {**shipped, **os.environ})
 

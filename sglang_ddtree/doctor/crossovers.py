@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from sglang_ddtree.cli.serve import gpu_count
 from sglang_ddtree.doctor.findings import Finding, failed, ok
 from sglang_ddtree.doctor.hardware import NO_GPU
+from sglang_ddtree.launch.gpus import gpu_count
 from sglang_ddtree.measure.contenders import measure, ours
 from sglang_ddtree.measure.problem import Problem, Shape
 from sglang_ddtree.ops import compiler, device, tuning

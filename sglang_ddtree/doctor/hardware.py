@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from sglang_ddtree import peers
-from sglang_ddtree.cli.serve import gpu_count
 from sglang_ddtree.doctor.findings import Finding, failed, ok, skipped
+from sglang_ddtree.launch.gpus import atomics_obstacle, gpu_count
 from sglang_ddtree.ops.compiler import OLDEST_ARCH
 
 NO_GPU = "torch sees no GPU"
@@ -103,7 +102,7 @@ def pcie_links() -> Iterator[Finding]:
 def peer_atomics() -> Iterator[Finding]:
     if why := why_not_several():
         yield skipped("peer atomics", why)
-    elif obstacle := peers.atomics_obstacle():
+    elif obstacle := atomics_obstacle():
         summary = f"{obstacle}, so a server leaves out torch's symmetric memory"
         yield ok("peer atomics", summary, {"native": False})
     else:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from sglang_ddtree import ops
-from sglang_ddtree.cli.serve import gpu_count
 from sglang_ddtree.doctor.findings import Finding, failed, ok, skipped
 from sglang_ddtree.doctor.hardware import NO_GPU
+from sglang_ddtree.launch.gpus import gpu_count
 from sglang_ddtree.measure.contenders import OURS, TRITON, measure
 from sglang_ddtree.measure.problem import Problem, Shape
 from sglang_ddtree.measure.timing import Roofline

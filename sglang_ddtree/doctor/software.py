@@ -13,8 +13,8 @@ from sglang_ddtree.compat import release
 from sglang_ddtree.compat.cpu import environment
 from sglang_ddtree.doctor.findings import Finding, failed, ok, skipped
 from sglang_ddtree.errors import UnsupportedError
+from sglang_ddtree.names import BACKEND
 from sglang_ddtree.ops import compiler
-from sglang_ddtree.plugin import BACKEND
 
 _PACKAGES = ("sglang-ddtree", "sglang", "flashinfer-python", "torch", "triton")
 _REINSTALL = "Run `pip install .` in a checkout, with the Python that runs SGLang."

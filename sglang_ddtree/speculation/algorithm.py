@@ -2,7 +2,7 @@
 `speculative_dflash_block_size` for the drafter and `speculative_num_draft_tokens` for the tree.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.runtime_context import get_spec
@@ -10,7 +10,10 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 from sglang.srt.speculative.spec_registry import get_spec as registered_algorithm
 
-from sglang_ddtree.plugin import ALGORITHM
+from sglang_ddtree.names import ALGORITHM
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
 
 _DFLASH = SpeculativeAlgorithm.DFLASH
 
@@ -34,7 +37,7 @@ class DDTreeAlgorithm(CustomSpecAlgo):
     def get_platform_worker_cls(self) -> None:
         return None
 
-    def resolve_max_speculative_num_draft_tokens(self, server_args: Any) -> int:
+    def resolve_max_speculative_num_draft_tokens(self, server_args: "ServerArgs") -> int:
         args = resolving_view(server_args)
         return max(args.speculative_num_draft_tokens, args.speculative_dflash_block_size or 0)
 
@@ -51,7 +54,7 @@ def register() -> None:
         )
 
 
-def _worker_class(server_args: Any) -> type:
+def _worker_class(server_args: "ServerArgs") -> type:
     from sglang_ddtree.speculation import scheduling
     from sglang_ddtree.speculation.worker import DDTreeWorker
 

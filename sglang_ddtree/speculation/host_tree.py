@@ -1,11 +1,14 @@
 """What reads a tree on the host: grammars, and requests that ask to see their steps."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from sglang_ddtree.compat.installed import seams
+from sglang_ddtree.compat.installed import sglang_api
 from sglang_ddtree.ops.tree import Accepted, Tree
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import Req
 
 STEPS_KEY = "ddtree_steps"
 
@@ -14,7 +17,7 @@ class HostTree:
     """A tree on its way to the host, for SGLang to walk each request's grammar over."""
 
     def __init__(self, parents: torch.Tensor, tokens: torch.Tensor) -> None:
-        self._parents, self._tokens = seams.async_d2h(parents), seams.async_d2h(tokens)
+        self._parents, self._tokens = sglang_api.async_d2h(parents), sglang_api.async_d2h(tokens)
         self._arrived = torch.get_device_module(tokens.device).Event()
         self._arrived.record()
 
@@ -31,7 +34,7 @@ class HostTree:
 
 
 def report_steps(
-    requests: list[Any], prefix_lens: torch.Tensor, tree: Tree, accepted: Accepted
+    requests: list["Req"], prefix_lens: torch.Tensor, tree: Tree, accepted: Accepted
 ) -> None:
     """Waits for the GPU if a request asks. SGLang wants one entry for each output token, so a step
     stands at the first token that it gave."""

@@ -3,14 +3,18 @@
 SGLang 0.5's penalizers count one token a step, on the host, which under overlap is a step behind.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import torch
 from sglang.srt.utils import async_h2d
 
-from sglang_ddtree.compat.installed import seams
+from sglang_ddtree.compat.installed import sglang_api
 from sglang_ddtree.ops.tree import Accepted, Tree
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import Req
+    from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 
 # Not -inf: if a grammar allowed nothing else, even at a node that is never reached, the sampler
 # would meet NaN. This stays finite at any temperature.
@@ -32,7 +36,7 @@ def _scale(counts: torch.Tensor, params: Any) -> torch.Tensor:
 
 
 def _penalise(logits: torch.Tensor, counts: torch.Tensor, params: Any) -> torch.Tensor:
-    """In place."""
+    """Applies the penalties for these counts to the logits, in place."""
     logits += _shift(counts, params)
     if params.repetition_penalty != 1:
         scale = _scale(counts, params)
@@ -50,7 +54,7 @@ class Penalties:
     def _to_device(self, tokens: list[int]) -> torch.Tensor:
         return async_h2d(tokens, dtype=torch.int64, device=self._device)
 
-    def start(self, requests: list[Any], sampling_info: Any) -> None:
+    def start(self, requests: list["Req"], sampling_info: "SamplingBatchInfo") -> None:
         """Before a prefill. A retracted request comes with output of its own."""
         for row, request in enumerate(requests):
             if _has_penalties(request.sampling_params):
@@ -58,10 +62,10 @@ class Penalties:
                 if request.output_ids:
                     tokens = self._to_device(list(request.output_ids))
                     counts.index_add_(0, tokens, counts.new_ones(len(tokens)))
-            if request.output_ids and seams.PREFILL_FORGETS_PENALTIES:
+            if request.output_ids and sglang_api.PREFILL_FORGETS_PENALTIES:
                 self._remind_prefill(request, sampling_info, row)
 
-    def _remind_prefill(self, request: Any, sampling_info: Any, row: int) -> None:
+    def _remind_prefill(self, request: "Req", sampling_info: "SamplingBatchInfo", row: int) -> None:
         params = request.sampling_params
         if 0 < params.min_new_tokens <= len(request.output_ids):
             sampling_info.acc_additive_penalties[row] = 0
@@ -71,7 +75,7 @@ class Penalties:
             sampling_info.acc_scaling_penalties[row] = _scale(self._counts[request], params)
 
     def apply(
-        self, requests: list[Any], logits: torch.Tensor, tree: Tree, positions: torch.Tensor
+        self, requests: list["Req"], logits: torch.Tensor, tree: Tree, positions: torch.Tensor
     ) -> None:
         """To [B, N, V] logits, in place. `positions` are the nodes', [B, N]."""
         for row, request in enumerate(requests):
@@ -82,7 +86,7 @@ class Penalties:
                 self._ban_stops(request, logits[row], positions[row])
 
     def _apply_counts(
-        self, request: Any, logits: torch.Tensor, tokens: torch.Tensor, mask: torch.Tensor
+        self, request: "Req", logits: torch.Tensor, tokens: torch.Tensor, mask: torch.Tensor
     ) -> None:
         """Paths differ only in the tree's own tokens, so only those columns are done by node."""
         counts, params = self._counts[request], request.sampling_params
@@ -90,7 +94,7 @@ class Penalties:
         by_node = _penalise(logits[:, tokens], counts[tokens] + on_path, params)
         _penalise(logits, counts, params)[:, tokens] = by_node
 
-    def _ban_stops(self, request: Any, logits: torch.Tensor, positions: torch.Tensor) -> None:
+    def _ban_stops(self, request: "Req", logits: torch.Tensor, positions: torch.Tensor) -> None:
         tokenizer = request.tokenizer
         stops = {
             *(request.sampling_params.stop_token_ids or ()),
@@ -103,7 +107,7 @@ class Penalties:
         too_early = positions[:, None] < last_position
         logits[:, columns] = logits[:, columns].masked_fill(too_early, _BANNED)
 
-    def commit(self, requests: list[Any], tree: Tree, accepted: Accepted) -> None:
+    def commit(self, requests: list["Req"], tree: Tree, accepted: Accepted) -> None:
         for row, request in enumerate(requests):
             if _has_penalties(request.sampling_params):
                 path = accepted.path[row]

@@ -2,22 +2,26 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.runtime_context import get_spec
 
 from sglang_ddtree.compat import hooks
-from sglang_ddtree.compat.installed import seams
-from sglang_ddtree.plugin import ALGORITHM
+from sglang_ddtree.compat.installed import sglang_api
+from sglang_ddtree.names import ALGORITHM
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import Req
+    from sglang.srt.managers.scheduler import Scheduler
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 
 
 @functools.cache
 def install_hooks() -> None:
-    seams.reserve_slots(_reserved_slots)
-    seams.cut_runs(_cut_run)
-    seams.honour_seeds()
+    sglang_api.reserve_slots(_reserved_slots)
+    sglang_api.truncate_accepted_tokens(_cut_run)
+    sglang_api.honour_seeds()
     for target, hook in (
         (f"{_SCHEDULER}.init_req_max_new_tokens", _leave_room_for_a_tree),
         ("sglang.srt.speculative.spec_utils.spec_need_hidden_states", _relays_hidden_states),
@@ -38,7 +42,9 @@ def _reserved_slots() -> int:
     return get_spec().speculative_num_draft_tokens + get_spec().speculative_dflash_block_size
 
 
-def _leave_room_for_a_tree(original: Callable[..., None], scheduler: Any, request: Any) -> None:
+def _leave_room_for_a_tree(
+    original: Callable[..., None], scheduler: "Scheduler", request: "Req"
+) -> None:
     """SGLang cuts an answer to what the pool holds, but would abort it for want of the reserve."""
     original(scheduler, request)
     room = scheduler.max_total_num_tokens - len(request.origin_input_ids) - _reserved_slots()
@@ -52,7 +58,7 @@ def _leave_room_for_a_tree(original: Callable[..., None], scheduler: Any, reques
     params.min_new_tokens = min(params.min_new_tokens, params.max_new_tokens)
 
 
-def _cut_run(request: Any, run: list[int]) -> None:
+def _cut_run(request: "Req", run: list[int]) -> None:
     """SGLang tests a whole run for one kind of stop after another, so a later stop can beat an
     earlier one, and it counts reasoning tokens past the end."""
     if len(run) < 2 or request.is_retracted or request.finished() or request.to_finish:
@@ -62,7 +68,7 @@ def _cut_run(request: Any, run: list[int]) -> None:
         del run[next(ends, len(run)) :]
 
 
-def _would_finish(request: Any, run: list[int]) -> bool:
+def _would_finish(request: "Req", run: list[int]) -> bool:
     grammar, request.grammar = request.grammar, None  # it has seen the whole run already
     request.output_ids.extend(run)
     request.update_finish_state(len(run))
@@ -76,7 +82,7 @@ def _relays_hidden_states(original: Callable[[], bool]) -> bool:
     return False  # as for DFLASH, which SGLang knows by name
 
 
-def _refuse_sampling_mask(original: Callable[..., Any], request: Any, algorithm: Any) -> str:
+def _refuse_sampling_mask(original: Callable[..., Any], request: "Req", algorithm: Any) -> str:
     return f"{ALGORITHM} does not support return_sampling_mask."
 
 

@@ -1,19 +1,22 @@
 """The target's pass over a tree, and the grammars' say in its logits."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
-from sglang_ddtree.compat.installed import seams
+from sglang_ddtree.compat.installed import sglang_api
 from sglang_ddtree.speculation.window import Window
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
 
 
 def prepare(
     worker: Any,
-    batch: Any,
+    batch: "ScheduleBatch",
     window: Window,
     tokens: torch.Tensor,
     positions: torch.Tensor,
@@ -22,7 +25,7 @@ def prepare(
     """The scheduler undoes these changes to `batch`."""
     batch.out_cache_loc = window.node_slots.view(-1)
     batch.seq_lens_cpu, batch.seq_lens_sum = window.host_lens, window.host_total
-    inputs = seams.verify_input(
+    inputs = sglang_api.verify_input(
         window.plan(worker.model_runner, window.node_slots),
         draft_token=tokens.view(-1),
         positions=positions.view(-1),
@@ -42,7 +45,7 @@ def run(worker: Any, prepared: ForwardBatch) -> GenerationBatchResult:
 
 def apply_grammars(
     worker: Any,
-    batch: Any,
+    batch: "ScheduleBatch",
     host_tree: Any,
     barrier: Callable[[], None] | None,
     logits: torch.Tensor,
@@ -50,5 +53,5 @@ def apply_grammars(
     """To [B x N, V] logits. A batch without grammars has no `host_tree`."""
     if host_tree is None:
         return
-    if (allowed := seams.grammar_mask(worker, batch, host_tree, barrier)) is not None:
+    if (allowed := sglang_api.grammar_mask(worker, batch, host_tree, barrier)) is not None:
         allowed.apply(logits)

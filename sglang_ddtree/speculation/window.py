@@ -1,11 +1,15 @@
 """The slots just past each request's prefix, which one step writes."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sglang_ddtree.compat.installed import seams
+from sglang_ddtree.compat.installed import sglang_api
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Window:
     node_slots: torch.Tensor  # [B, N]
 
     @classmethod
-    def of(cls, batch: Any, offsets: torch.Tensor, block: int, nodes: int) -> "Window":
+    def of(cls, batch: "ScheduleBatch", offsets: torch.Tensor, block: int, nodes: int) -> "Window":
         """`offsets` counts at least to the wider of the two."""
         requests, lens = batch.req_pool_indices, _lens(batch, block)
         positions = lens[0].unsqueeze(1) + offsets[: max(block, nodes)]
@@ -33,15 +37,15 @@ class Window:
         return cls(requests, *lens, *parts)
 
     @classmethod
-    def of_roots(cls, batch: Any) -> "Window":
+    def of_roots(cls, batch: "ScheduleBatch") -> "Window":
         """For a step that drafts nothing."""
         requests, lens = batch.req_pool_indices, _lens(batch, 1)
         slots = batch.req_to_token_pool.req_to_token[requests, lens[0]].long()[:, None]
         return cls(requests, *lens, lens[0][:, None].clone(), slots, slots)
 
-    def plan(self, runner: Any, slots: torch.Tensor) -> Any:
+    def plan(self, runner: "ModelRunner", slots: torch.Tensor) -> Any:
         """SGLang's record of what a pass writes and reads."""
-        return seams.slot_ids(runner).plan(
+        return sglang_api.slot_ids(runner).plan(
             req_pool_indices=self.requests,
             seq_lens=self.prefix_lens,
             seq_lens_cpu=self.host_lens,
@@ -54,7 +58,7 @@ def _first(by_position: torch.Tensor, count: int) -> torch.Tensor:
     return by_position if by_position.shape[1] == count else by_position[:, :count].contiguous()
 
 
-def _lens(batch: Any, block: int) -> tuple[torch.Tensor, torch.Tensor, int]:
+def _lens(batch: "ScheduleBatch", block: int) -> tuple[torch.Tensor, torch.Tensor, int]:
     lens = batch.seq_lens
     # The lengths may come from the scheduler's stream.
     lens.record_stream(torch.get_device_module(lens.device).current_stream())

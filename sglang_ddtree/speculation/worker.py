@@ -5,52 +5,65 @@ Only grammars and `ddtree_steps` read anything on the host.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.model_executor.model_runner import SamplingPrewarmResult
+from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 
 from sglang_ddtree import ops
-from sglang_ddtree.attention.pools import row_buffers
-from sglang_ddtree.compat.installed import seams
-from sglang_ddtree.ops.device import gpu
-from sglang_ddtree.ops.kv_move import KvLayers
-from sglang_ddtree.speculation import sampling, support, verify
-from sglang_ddtree.speculation.drafter import TreeDrafter
+from sglang_ddtree.compat.installed import sglang_api
+from sglang_ddtree.compat.kv_pools import attention_layers
+from sglang_ddtree.ops import device
+from sglang_ddtree.settings.refusals import Part, refuse
+from sglang_ddtree.speculation import sampling, verify
+from sglang_ddtree.speculation.commit import Committer, kv_buffers
 from sglang_ddtree.speculation.host_tree import HostTree, report_steps
 from sglang_ddtree.speculation.penalties import Penalties
+from sglang_ddtree.speculation.sources import Source
+from sglang_ddtree.speculation.sources.dflash import DFlashSource
 from sglang_ddtree.speculation.window import Window
 
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.managers.tp_worker import TpModelWorker
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
-class DDTreeWorker(TreeDrafter):
-    def __init__(self, target_worker: Any, **arguments: Any) -> None:
-        support.check_runner(target_worker.model_runner)
-        super().__init__(target_worker=target_worker, **arguments)
-        widest = max(self.speculative_num_draft_tokens, self.block_size)
+
+@BaseSpecWorker.register
+class DDTreeWorker:
+    """Takes DDTREE's decoding steps, with trees from the source that it holds.
+
+    Whatever else SGLang asks of a speculative worker, such as the drafter's pool, graphs, weights
+    and prefill, is the drafter's to answer.
+    """
+
+    def __init__(self, target_worker: "TpModelWorker", **arguments: Any) -> None:
+        _check_layers(target_worker.model_runner)
+        self.drafter = DFlashSource(target_worker=target_worker, **arguments)
+        self._source: Source = self.drafter
+        widest = max(self.speculative_num_draft_tokens, self._source.block_size)
         self.offsets = torch.arange(widest, device=self.device)
         self.penalties = Penalties(self.model_runner.model_config.vocab_size, self.device)
         if self.offsets.is_cuda:
-            gpu(self.offsets.device)  # compiles now, so that a failure stops start-up
+            device.require(self.offsets.device, device.TREE)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["drafter"], name)
 
     def init_attention_backends(self) -> None:
-        super().init_attention_backends()
-        _kv_buffers(self.model_runner.token_to_kv_pool)  # refuses other pools at start-up
+        self.drafter.init_attention_backends()
+        kv_buffers(self.model_runner.token_to_kv_pool)  # refuses other pools at start-up
         rows = torch.arange(self.model_runner.req_to_token_pool.size, device=self.device)
         self._first_rows = functools.cache(lambda batch: rows[:batch, None])
 
     @functools.cached_property
-    def _kv_layers(self) -> KvLayers:
-        """Late, because SGLang may still resize the pool after it has captured graphs."""
-        return KvLayers(_kv_buffers(self.model_runner.token_to_kv_pool))
-
-    def _defer_target_verify_gather(self) -> None:
-        """DFLASH would leave the target's logits in shards."""
-
-    def _validate_phase1_sampling_support(self, batch: Any) -> None:
-        """DFLASH would warn, on a CPU, that it verifies greedily."""
+    def _committer(self) -> Committer:
+        """Made late, because SGLang may still resize the pool after it has captured graphs."""
+        return Committer(self.model_runner.token_to_kv_pool, self._source, self.penalties)
 
     def prewarm_sampling(self) -> SamplingPrewarmResult:
         """Tells SGLang how much memory to keep free when it sizes the pool."""
@@ -61,26 +74,26 @@ class DDTreeWorker(TreeDrafter):
 
     def forward_batch_generation(
         self,
-        batch: Any,
+        batch: "ScheduleBatch",
         on_publish: Callable[[torch.Tensor], None] | None = None,
         grammar_barrier: Callable[[], None] | None = None,
         pp_proxy_tensors: None = None,
     ) -> GenerationBatchResult:
         if not batch.forward_mode.is_decode():
             self.penalties.start(batch.reqs, batch.sampling_info)
-            return super().forward_batch_generation(batch, on_publish)
+            return self.drafter.forward_batch_generation(batch, on_publish)
         return self.step(batch, self.speculative_num_draft_tokens, on_publish, grammar_barrier)[0]
 
     def step(
         self,
-        batch: Any,
+        batch: "ScheduleBatch",
         width: int,
         on_publish: Callable[[torch.Tensor], None] | None,
         grammar_barrier: Callable[[], None] | None,
     ) -> tuple[GenerationBatchResult, ops.Tree, ops.Accepted]:
         """Verifies the first `width` nodes of the drafted trees, and returns those whole."""
-        window = Window.of(batch, self.offsets, self.block_size, width)
-        drafted = self.draft_trees(batch, window)
+        window = Window.of(batch, self.offsets, self._source.block_size, width)
+        drafted = self._source.draft_trees(batch, window)
         tree = _first_nodes(drafted, width)
         # Ahead of the verify pass in the stream, so that the grammars work while it runs.
         host_tree = HostTree(tree.parents, tree.tokens) if batch.has_grammar else None
@@ -99,14 +112,12 @@ class DDTreeWorker(TreeDrafter):
 
         on_path = self._first_rows(len(batch.reqs)), accepted.path  # -1 fetches a row to ignore
         features = verified.logits_output.hidden_states.unflatten(0, tree.tokens.shape)[on_path]
-        self._kv_layers.move_accepted(window.node_slots, accepted.path)
-        self.extend_draft_cache(window, accepted, features.flatten(0, 1))
-        self.penalties.commit(batch.reqs, tree, accepted)
+        self._committer.commit(batch.reqs, window, tree, accepted, features.flatten(0, 1))
         report_steps(batch.reqs, window.prefix_lens, tree, accepted)
 
         output = LogitsProcessorOutput(next_token_logits=None)
         if batch.return_logprob:
-            seams.write_logprobs(batch, output, logits[on_path].flatten(0, 1), accepted.tokens)
+            sglang_api.write_logprobs(batch, output, logits[on_path].flatten(0, 1), accepted.tokens)
         result = GenerationBatchResult(
             logits_output=output,
             next_token_ids=accepted.tokens.view(-1),
@@ -117,12 +128,12 @@ class DDTreeWorker(TreeDrafter):
             ),
             can_run_cuda_graph=verified.can_run_cuda_graph,
             speculative_num_draft_tokens=width,
-            speculative_output_stride=self.block_size,
+            speculative_output_stride=self._source.block_size,
         )
         return result, drafted, accepted
 
-    def pick(self, batch: Any, logits: torch.Tensor) -> torch.Tensor:
-        seams.add_logit_bias(batch.sampling_info, logits)
+    def pick(self, batch: "ScheduleBatch", logits: torch.Tensor) -> torch.Tensor:
+        sglang_api.add_logit_bias(batch.sampling_info, logits)
         return sampling.pick_on_all_ranks(self, batch, logits)
 
 
@@ -134,7 +145,9 @@ def _first_nodes(tree: ops.Tree, width: int) -> ops.Tree:
     return ops.Tree(tokens.contiguous(), parents, depths, log_probs, mask, tree.max_depth)
 
 
-def _kv_buffers(pool: Any) -> list[torch.Tensor]:
-    if (buffers := row_buffers(pool)) is None:
-        raise support.refuse(f"this model's KV pool ({type(pool).__name__})", "Serve another model")
-    return buffers
+def _check_layers(runner: "ModelRunner") -> None:
+    """Refuses a target with windows, which Triton places by a node's index and not its depth."""
+    layers = attention_layers(runner)
+    if any((layer.sliding_window_size or -1) > 0 or layer.use_irope for layer in layers):
+        what = "targets with sliding-window or chunked attention"
+        raise refuse(Part.TREES, what, "Serve another model")

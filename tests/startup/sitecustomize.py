@@ -7,6 +7,6 @@ import sys
 gc.set_threshold(200_000)
 
 if "ONE_CARD" in os.environ and "sglang_ddtree.cli" in sys.orig_argv:
-    from sglang_ddtree.cli import serve
+    from sglang_ddtree.launch import gpus
 
-    serve.gpu_count = lambda: 8  # or `serve` would refuse more ranks than cards
+    gpus.gpu_count = lambda: 8  # or `serve` would refuse more ranks than cards

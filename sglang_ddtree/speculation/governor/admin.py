@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang_ddtree.compat import hooks
-from sglang_ddtree.speculation.governor.arguments import is_governed, ladder_of
-from sglang_ddtree.speculation.governor.ladder import AUTO, OFF, Ladder
+from sglang_ddtree.settings.ladder import AUTO, OFF, Ladder
+from sglang_ddtree.settings.options import ladder_of
 from sglang_ddtree.speculation.governor.policy import Policy
 
 KEY = "ddtree_width"
@@ -29,8 +29,8 @@ def install_front_end_hook() -> None:
 def _refuse_with_a_reason(original: Callable[..., Any], manager: Any, request: Any) -> Any:
     from fastapi import HTTPException
 
-    asked, args = request.server_args, manager.server_args
-    if KEY in asked and is_governed(args) and (why := _objection(asked[KEY], ladder_of(args))):
+    asked, ladder = request.server_args, ladder_of(manager.server_args)
+    if KEY in asked and ladder is not None and (why := _objection(asked[KEY], ladder)):
         raise HTTPException(400, why)
     return original(manager, request)
 

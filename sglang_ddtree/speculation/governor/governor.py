@@ -3,31 +3,40 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.runtime_context import get_observability, get_parallel
 
-from sglang_ddtree.compat import hooks
-from sglang_ddtree.speculation.governor import admin, arguments
+from sglang_ddtree.compat import hooks, lagging
+from sglang_ddtree.settings.ladder import OFF, Ladder
+from sglang_ddtree.speculation.governor import admin
 from sglang_ddtree.speculation.governor.costs import Load
-from sglang_ddtree.speculation.governor.dflash_steps import DFlashSteps, TreeSteps
-from sglang_ddtree.speculation.governor.eagle_steps import EagleSteps
-from sglang_ddtree.speculation.governor.graphs import LadderGraphs
-from sglang_ddtree.speculation.governor.ladder import OFF
+from sglang_ddtree.speculation.governor.graphs import AnyWidthBackend, LadderGraphs
 from sglang_ddtree.speculation.governor.policy import Policy, Reason
 from sglang_ddtree.speculation.governor.report import Report
-from sglang_ddtree.speculation.governor.stopwatch import Evidence, Stopwatch
+from sglang_ddtree.speculation.governor.stopwatch import Stopwatch
+from sglang_ddtree.speculation.steps import Evidence, Steps
+from sglang_ddtree.speculation.steps.dflash import DFlashSteps, TreeSteps
+from sglang_ddtree.speculation.steps.eagle import EagleSteps
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.managers.scheduler import Scheduler
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
-_STEPS: dict[str, Any] = {"DDTREE": TreeSteps, "DFLASH": DFlashSteps, "EAGLE3": EagleSteps}
+_STEPS: dict[str, Callable[[Any], Steps]] = {
+    "DDTREE": TreeSteps,
+    "DFLASH": DFlashSteps,
+    "EAGLE3": EagleSteps,
+}
 
 
 class Governor:
     def __init__(self, worker: Any, algorithm: str, policy: Policy, graphs: LadderGraphs) -> None:
         self._policy, self._graphs = policy, graphs
         self._prefill = worker.forward_batch_generation
-        self._steps: DFlashSteps | EagleSteps = _STEPS[algorithm](worker)
+        self._steps = _STEPS[algorithm](worker)
         self._stopwatch = Stopwatch(policy.ladder, worker.device)
         self._ranks = get_parallel().tp_group
         with_metrics = get_observability().enable_metrics and self._ranks.rank_in_group == 0
@@ -35,7 +44,7 @@ class Governor:
         self._started = time.monotonic()
         self._width, self._load = OFF, Load(0, 0)  # of the step that was last prepared
 
-    def prepare(self, give_slots: Callable[[Any], None], batch: Any) -> None:
+    def prepare(self, give_slots: Callable[[Any], None], batch: "ScheduleBatch") -> None:
         """Chooses the width before SGLang allocates, since a step may need no new slots."""
         context = sum(request.kv.kv_committed_len for request in batch.reqs)
         self._load = Load(len(batch.reqs), context)
@@ -45,7 +54,7 @@ class Governor:
         if self._width != OFF or self._steps.needs_slots(batch):
             give_slots(batch)
 
-    def forward(self, batch: Any, **options: Any) -> Any:
+    def forward(self, batch: "ScheduleBatch", **options: Any) -> Any:
         if not batch.forward_mode.is_decode():
             self._steps.catch_up()  # this pass may read, or take over, the slots that lag
             result = self._prefill(batch, **options)
@@ -65,10 +74,10 @@ class Governor:
         return result
 
     def catch_up(self) -> None:
-        """Before slots change their numbers."""
+        """Writes the drafter's backlog, as is needed before slots change their numbers."""
         self._steps.catch_up()
 
-    def _choose(self, batch: Any, load: Load) -> tuple[int, Reason]:
+    def _choose(self, batch: "ScheduleBatch", load: Load) -> tuple[int, Reason]:
         now = time.monotonic() - self._started
         for sample in self._stopwatch.finished():
             self._policy.observe(now, sample)
@@ -76,20 +85,25 @@ class Governor:
         return self._policy.choose(now, load)
 
 
-def install_hooks(backend: Any) -> None:
-    """`backend` is the target's, which serves every width."""
-    hooks.wrap(f"{_SCHEDULER}.init_all_cuda_graphs", functools.partial(_start, backend=backend))
+def install_hooks(ladder: Ladder, backend: Callable[[], AnyWidthBackend]) -> None:
+    """Starts the governor when SGLang captures graphs. `backend` then gives the target's."""
+    hooks.wrap(f"{_SCHEDULER}.init_all_cuda_graphs", functools.partial(_start, ladder, backend))
 
 
-def _start(original: Callable[[Any], None], scheduler: Any, backend: Any) -> None:
-    worker, ladder = scheduler.draft_worker, arguments.ladder_of(scheduler.server_args)
-    policy = Policy(ladder)
-    graphs = LadderGraphs(ladder, scheduler.tp_worker.model_runner, backend)
+def _start(
+    ladder: Ladder,
+    backend: Callable[[], AnyWidthBackend],
+    original: Callable[[Any], None],
+    scheduler: "Scheduler",
+) -> None:
+    worker, policy = scheduler.draft_worker, Policy(ladder)
+    graphs = LadderGraphs(ladder, scheduler.tp_worker.model_runner, backend())
     original(scheduler)
     with torch.no_grad():
         graphs.capture()
     governor = Governor(worker, scheduler.spec_algorithm.name, policy, graphs)
-    worker.forward_batch_generation, scheduler.ddtree_governor = governor.forward, governor
+    worker.forward_batch_generation = governor.forward
+    lagging.register(governor.catch_up)
     hooks.wrap("sglang.srt.speculative.spec_utils.spec_prepare_for_decode", governor.prepare)
     hooks.show_in_server_info("governor", governor.report.summary)
     admin.install_scheduler_hook(policy)

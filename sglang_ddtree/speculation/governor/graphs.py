@@ -1,21 +1,32 @@
 """The target's CUDA graphs at every width, all captured at start-up."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from sglang.srt.model_executor.runner.base_cuda_graph_runner import get_batch_sizes_to_capture
 
 from sglang_ddtree.compat import hooks
-from sglang_ddtree.speculation.governor.ladder import Ladder
+from sglang_ddtree.settings.ladder import Ladder
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
 _EXECUTOR = "sglang.srt.model_executor"
+
+
+class AnyWidthBackend(Protocol):
+    """An attention backend that verifies at every width."""
+
+    def prepare_for_widths(self, max_batch: int, max_tokens: int) -> None:
+        """Allocates what the graphs of all widths share."""
 
 
 class LadderGraphs:
     """Made before SGLang captures the widest graphs, whose batch sizes it also limits."""
 
-    def __init__(self, ladder: Ladder, runner: Any, backend: Any) -> None:
+    def __init__(self, ladder: Ladder, runner: "ModelRunner", backend: AnyWidthBackend) -> None:
         self._ladder, self._runner = ladder, runner
         self._graphs: dict[int, Any] = {}
         self._features: torch.Tensor | None = None
@@ -32,18 +43,20 @@ class LadderGraphs:
         hooks.wrap(f"{_EXECUTOR}.model_runner.ModelRunner.max_decode_logits_rows", self._logit_rows)
 
     def _limit(
-        self, original: Callable[..., Any], runner: Any, width: int = 1, **options: Any
+        self, original: Callable[..., Any], runner: "ModelRunner", width: int = 1, **options: Any
     ) -> tuple[list[int], list[int]]:
         widths = self._ladder.widths
         # A drafter serves every width, and the narrowest takes the largest batches.
         sizes = self._sizes[widths[1] if runner.is_draft_worker else min(width, widths[-1])]
         return sizes, [size for size in original(runner, width, **options)[1] if size in sizes]
 
-    def _logit_rows(self, original: Callable[[Any], int], runner: Any) -> int:
+    def _logit_rows(self, original: Callable[[Any], int], runner: "ModelRunner") -> int:
         return max(original(runner), self._max_tokens)
 
-    def _share_features(self, graphs: Any, output: Any, batch: Any, tokens: int) -> None:
-        """Or each graph would keep its own: gigabytes in all, at Kimi's 86 kB a token."""
+    def _share_features(
+        self, graphs: Any, output: Any, batch: "ScheduleBatch", tokens: int
+    ) -> None:
+        """Makes all graphs write their features to one buffer. Kimi's take 86 kB a token."""
         features = output.hidden_states
         if self._features is None:  # in a warm-up pass, which is not captured
             self._features = features.new_empty(self._max_tokens, *features.shape[1:])

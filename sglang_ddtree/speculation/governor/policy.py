@@ -6,9 +6,9 @@ from enum import Enum
 
 import numpy as np
 
+from sglang_ddtree.settings.ladder import AUTO, Ladder
 from sglang_ddtree.speculation.governor.acceptance import Acceptance
 from sglang_ddtree.speculation.governor.costs import LEAST_RUN_SECONDS, Belief, Load, Run, StepCosts
-from sglang_ddtree.speculation.governor.ladder import AUTO, Ladder
 
 _THINK_EVERY_SECONDS = 0.05
 _STAY_SECONDS = 0.5
@@ -96,7 +96,7 @@ class Policy:
             self._continue_probe(now, load, allowed, self._probe)
         if self._probe is None and (now >= self._next_thought or self._settled not in allowed):
             self._next_thought = now + _THINK_EVERY_SECONDS
-            self._think(now, load, len(allowed), self._settled)
+            self._reevaluate(now, load, len(allowed), self._settled)
         if self._probe is not None:
             return self._probe.width, Reason.PROBE
         return self._settled, Reason.MEASURED
@@ -113,9 +113,9 @@ class Policy:
         elif self._baseline_for(probe.width, load):
             self._costs.at(load, now, keep=True).probes[self._rung_of[probe.width]] += 1
             self._probe, self._probed_at = None, now
-            self._think(now, load, len(allowed), probe.width)
+            self._reevaluate(now, load, len(allowed), probe.width)
 
-    def _think(self, now: float, load: Load, rungs: int, last_width: int) -> None:
+    def _reevaluate(self, now: float, load: Load, rungs: int, last_width: int) -> None:
         """Starts a probe or settles, among the lowest `rungs`."""
         if abs(load.octaves[0] - self._steady_octave) > _NEW_LOAD_OCTAVES:
             self._steady_octave, self._steady_since = load.octaves[0], now

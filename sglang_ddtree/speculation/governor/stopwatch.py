@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from sglang_ddtree.compat.installed import seams
+from sglang_ddtree.compat.installed import sglang_api
+from sglang_ddtree.settings.ladder import Ladder
 from sglang_ddtree.speculation.governor.costs import Load
-from sglang_ddtree.speculation.governor.ladder import Ladder
 from sglang_ddtree.speculation.governor.policy import Sample
-
-# Nothing when off; else [B] accepted lengths, or DDTree's [B, D + 1] paths and [B, N] log-probs.
-Evidence = tuple[torch.Tensor, ...]
+from sglang_ddtree.speculation.steps import Evidence
 
 
 class _HostEvent:
@@ -53,7 +51,7 @@ class Stopwatch:
         self._last_end.record()
 
     def end_step(self, width: int, load: Load, evidence: Evidence) -> None:
-        copy = seams.async_d2h if self._on_gpu else torch.clone
+        copy = sglang_api.async_d2h if self._on_gpu else torch.clone
         start, on_host = self._last_end, tuple(map(copy, evidence))
         self.end_pass()
         if start is not None:

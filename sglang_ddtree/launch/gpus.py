@@ -1,8 +1,12 @@
-"""What the CUDA driver says of the links between this machine's GPUs."""
+"""This machine's GPUs, and what the CUDA driver says of the links between them."""
 
 import itertools
 
-import torch
+
+def gpu_count() -> int:
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def has_native_atomics(source: int, target: int) -> bool:
@@ -19,7 +23,7 @@ def has_native_atomics(source: int, target: int) -> bool:
 
 def atomics_obstacle() -> str | None:
     """Why a GPU cannot be trusted to do atomics on every other one's memory, if it cannot."""
-    pairs = list(itertools.permutations(range(torch.cuda.device_count()), 2))
+    pairs = list(itertools.permutations(range(gpu_count()), 2))
     if not pairs:
         return "this process sees no second GPU, so peer atomics cannot be confirmed"
     if lacking := [pair for pair in pairs if not has_native_atomics(*pair)]:

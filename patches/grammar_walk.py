@@ -4,11 +4,28 @@ That one is a closure that calls itself, so each step's masks, which are pinned 
 vocabulary, wait for a garbage collection that a busy server can put off for good.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+
+from sglang_ddtree.compat import hooks
+from sglang_ddtree.patches.status import State, Status
+
+
+@functools.cache
+def apply() -> Status:
+    from sglang_ddtree.compat.installed import sglang_api
+
+    if not sglang_api.LEAKS_GRAMMAR_MASKS:
+        return Status(State.UPSTREAM, "SGLang frees a step's grammar masks")
+    hooks.wrap(
+        "sglang.srt.speculative.spec_utils.traverse_tree",
+        lambda original, *arguments, **named: fill_masks(*arguments, **named),
+    )
+    return Status(State.APPLIED, "a step's grammar masks are freed when it ends")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Steps of any width for the algorithms with a DFlash drafter."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.managers.utils import GenerationBatchResult
@@ -9,14 +9,17 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 
 from sglang_ddtree import ops
-from sglang_ddtree.compat.installed import seams
+from sglang_ddtree.compat.installed import sglang_api
+from sglang_ddtree.settings.refusals import Part, refuse
 from sglang_ddtree.speculation import sampling, verify
-from sglang_ddtree.speculation.governor import arguments
-from sglang_ddtree.speculation.governor.backlog import Backlog
-from sglang_ddtree.speculation.governor.coast import Coast, Roots, can_coast
-from sglang_ddtree.speculation.governor.stopwatch import Evidence
 from sglang_ddtree.speculation.host_tree import HostTree, report_steps
+from sglang_ddtree.speculation.steps import Evidence
+from sglang_ddtree.speculation.steps.backlog import Backlog
+from sglang_ddtree.speculation.steps.replay import DecodeReplay, Roots, can_replay
 from sglang_ddtree.speculation.window import Window
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
 
 _Callback = Callable[..., None] | None
 _Pick = Callable[[Any, Roots], torch.Tensor]  # [B, 1] tokens; adds logprobs to the output
@@ -25,24 +28,25 @@ _STEPS_AT_ONCE = 32
 
 
 class DFlashSteps:
-    """SGLang's chain, or nothing."""
+    """Steps that verify SGLang's chain, or the root alone."""
 
     can_draft = True  # from the draft KV cache alone
 
     def __init__(self, worker: Any) -> None:
-        if worker.lilicorr is not None or seams.has_corrector(worker):
-            raise arguments.refuse("a LiLiCorr head or a corrector", "Use a plain DFlash drafter")
+        if worker.lilicorr is not None or sglang_api.has_corrector(worker):
+            raise refuse(
+                Part.GOVERNOR, "a LiLiCorr head or a corrector", "Use a plain DFlash drafter"
+            )
         self._worker, self._chain_step = worker, worker.forward_batch_generation
         self._backlog = Backlog(_STEPS_AT_ONCE)
         most = worker.model_runner.req_to_token_pool.size
         self._ones = torch.ones(most, dtype=torch.int32, device=worker.device)
 
-    def speculate(self, batch: Any, width: int, **options: Any) -> tuple[Any, Evidence]:
+    def speculate(self, batch: "ScheduleBatch", width: int, **options: Any) -> tuple[Any, Evidence]:
         result = self._chain_step(batch, **options)
         return result, (result.accept_lens,)
 
-    def needs_slots(self, batch: Any) -> bool:
-        """For a step without speculation."""
+    def needs_slots(self, batch: "ScheduleBatch") -> bool:
         return True  # SGLang's sampling reads what their allocation leaves
 
     def catch_up(self) -> None:
@@ -50,7 +54,7 @@ class DFlashSteps:
 
     def _write_backlog(self) -> None:
         if self._backlog:
-            seams.await_draft_cache(self._worker)
+            sglang_api.await_draft_cache(self._worker)
             features, slots, positions = (part.flatten(0, 1) for part in self._backlog.take())
             self._worker._append_target_hidden_to_draft_kv_by_loc(
                 target_hidden=features, cache_loc=slots, positions=positions
@@ -58,7 +62,7 @@ class DFlashSteps:
 
     def verify_root(
         self,
-        batch: Any,
+        batch: "ScheduleBatch",
         resumes: bool,
         on_publish: _Callback = None,
         grammar_barrier: _Callback = None,
@@ -85,21 +89,25 @@ class DFlashSteps:
             speculative_num_draft_tokens=1,
         )
 
-    def _run_target(self, batch: Any, tokens: torch.Tensor) -> tuple[Roots, Any, bool]:
+    def _run_target(self, batch: "ScheduleBatch", tokens: torch.Tensor) -> tuple[Roots, Any, bool]:
         """Also returns its output, and whether a graph ran."""
         roots, prepared = self._prepare_roots(batch, tokens)
         verified = verify.run(self._worker, prepared)
         return roots, verified.logits_output, verified.can_run_cuda_graph
 
-    def _prepare_roots(self, batch: Any, tokens: torch.Tensor) -> tuple[Roots, ForwardBatch]:
+    def _prepare_roots(
+        self, batch: "ScheduleBatch", tokens: torch.Tensor
+    ) -> tuple[Roots, ForwardBatch]:
         window = Window.of_roots(batch)
         positions = window.block_positions
         roots = Roots(positions.view(-1), window.block_slots.view(-1), window.prefix_lens + 1)
         return roots, verify.prepare(self._worker, batch, window, tokens[:, None], positions)
 
-    def _prepare_pick(self, batch: Any, tokens: torch.Tensor, barrier: _Callback) -> _Pick:
+    def _prepare_pick(
+        self, batch: "ScheduleBatch", tokens: torch.Tensor, barrier: _Callback
+    ) -> _Pick:
         """Ahead of the verify pass in the stream, so that the grammars work while it runs."""
-        root = seams.ChainRoot(self._worker, batch, tokens, barrier)
+        root = sglang_api.ChainRoot(self._worker, batch, tokens, barrier)
 
         def pick(output: Any, roots: Roots) -> torch.Tensor:
             picks = sampling.pick_on_all_ranks(self._worker, batch, root.adjust(output)[:, None])
@@ -117,34 +125,36 @@ class TreeSteps(DFlashSteps):
         zeros = self._ones.new_zeros(len(self._ones), 1, dtype=torch.int64)
         # All of a lone root's tree but its token. Only the batch's rows are read.
         self._shape = zeros - 1, zeros, zeros.float(), zeros[:, None] == 0
-        self._can_coast = can_coast(worker.model_runner)
-        self._coast: Coast | None = None
+        self._can_replay = can_replay(worker.model_runner)
+        self._replay: DecodeReplay | None = None
 
-    def speculate(self, batch: Any, width: int, **options: Any) -> tuple[Any, Evidence]:
+    def speculate(self, batch: "ScheduleBatch", width: int, **options: Any) -> tuple[Any, Evidence]:
         callbacks = options.get("on_publish"), options.get("grammar_barrier")
         result, drafted, accepted = self._worker.step(batch, width, *callbacks)
         return result, (accepted.path, drafted.log_probs)
 
-    def needs_slots(self, batch: Any) -> bool:
-        return self._coast_for(batch) is None
+    def needs_slots(self, batch: "ScheduleBatch") -> bool:
+        return self._replay_for(batch) is None
 
     def catch_up(self) -> None:
-        self._coast = None
+        self._replay = None
         super().catch_up()
 
-    def _coast_for(self, batch: Any) -> Coast | None:
-        return self._coast if self._coast is not None and self._coast.takes(batch) else None
+    def _replay_for(self, batch: "ScheduleBatch") -> DecodeReplay | None:
+        return self._replay if self._replay is not None and self._replay.takes(batch) else None
 
-    def _run_target(self, batch: Any, tokens: torch.Tensor) -> tuple[Roots, Any, bool]:
-        if (coast := self._coast_for(batch)) is not None:
-            return *coast.step(batch, tokens), True
+    def _run_target(self, batch: "ScheduleBatch", tokens: torch.Tensor) -> tuple[Roots, Any, bool]:
+        if (replay := self._replay_for(batch)) is not None:
+            return *replay.step(batch, tokens), True
         roots, prepared = self._prepare_roots(batch, tokens)
         verified = verify.run(self._worker, prepared)
-        coasts = self._can_coast and verified.can_run_cuda_graph and not batch.has_grammar
-        self._coast = Coast(self._worker, batch, prepared) if coasts else None
+        replays = self._can_replay and verified.can_run_cuda_graph and not batch.has_grammar
+        self._replay = DecodeReplay(self._worker, batch, prepared) if replays else None
         return roots, verified.logits_output, verified.can_run_cuda_graph
 
-    def _prepare_pick(self, batch: Any, tokens: torch.Tensor, barrier: _Callback) -> _Pick:
+    def _prepare_pick(
+        self, batch: "ScheduleBatch", tokens: torch.Tensor, barrier: _Callback
+    ) -> _Pick:
         worker, tree = self._worker, ops.Tree(tokens, *self._shape, max_depth=0)
         host_tree = HostTree(tree.parents[: len(tokens)], tokens) if batch.has_grammar else None
 
@@ -158,7 +168,7 @@ class TreeSteps(DFlashSteps):
             worker.penalties.commit(batch.reqs, tree, accepted)
             report_steps(batch.reqs, roots.positions, tree, accepted)
             if batch.return_logprob:
-                seams.write_logprobs(batch, output, logits, picks)
+                sglang_api.write_logprobs(batch, output, logits, picks)
             return picks
 
         return pick

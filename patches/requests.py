@@ -1,16 +1,24 @@
 """Keeps SGLang from crashing on an odd request, or from calling it an error of its own."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang_ddtree.compat import hooks
+from sglang_ddtree.patches.status import State, Status
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import Req
+    from sglang.srt.managers.scheduler import Scheduler
 
 
-def install_hooks() -> None:
+@functools.cache
+def apply() -> Status:
     # SGLang calls this for every new request, just before it queues it.
     hooks.wrap(
         "sglang.srt.managers.scheduler.Scheduler.init_req_max_new_tokens", _drop_unknown_stops
     )
+    return Status(State.APPLIED, "stop tokens that are not in the vocabulary are dropped")
 
 
 def install_front_end_hooks() -> None:
@@ -30,7 +38,9 @@ async def _refuse_other_json(original: Callable[..., Any], **parts: Any) -> Any:
         raise HTTPException(400, f"The body must be a JSON object, not a {kind}.") from error
 
 
-def _drop_unknown_stops(original: Callable[..., None], scheduler: Any, request: Any) -> None:
+def _drop_unknown_stops(
+    original: Callable[..., None], scheduler: "Scheduler", request: "Req"
+) -> None:
     """If any request of a batch has `min_tokens`, SGLang indexes the vocabulary with the stop
     tokens of all. One that is not in it can never occur, so dropping it changes no answer."""
     params, vocab = request.sampling_params, range(scheduler.model_config.vocab_size)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
@@ -11,9 +11,12 @@ from sglang.srt.speculative.eagle_info import EagleDraftInput
 from sglang.srt.speculative.eagle_worker_common import run_eagle_verify
 from sglang.srt.speculative.spec_utils import draft_tp_context
 
-from sglang_ddtree.compat.installed import seams
-from sglang_ddtree.speculation.governor.backlog import Backlog
-from sglang_ddtree.speculation.governor.stopwatch import Evidence
+from sglang_ddtree.compat.installed import sglang_api
+from sglang_ddtree.speculation.steps import Evidence
+from sglang_ddtree.speculation.steps.backlog import Backlog
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
 
 _Callback = Callable[..., None] | None
 _GUESSES = ("topk_p", "topk_index", "hidden_states")
@@ -31,11 +34,11 @@ class EagleSteps:
         self._batch_before_backlog: Any = None
         self.can_draft = True
 
-    def speculate(self, batch: Any, width: int, **options: Any) -> tuple[Any, Evidence]:
+    def speculate(self, batch: "ScheduleBatch", width: int, **options: Any) -> tuple[Any, Evidence]:
         result = self._drafting_step(batch, **options)
         return result, (result.accept_lens,)
 
-    def needs_slots(self, batch: Any) -> bool:
+    def needs_slots(self, batch: "ScheduleBatch") -> bool:
         return True
 
     def catch_up(self) -> None:
@@ -46,7 +49,7 @@ class EagleSteps:
 
     def verify_root(
         self,
-        batch: Any,
+        batch: "ScheduleBatch",
         resumes: bool,
         on_publish: _Callback = None,
         grammar_barrier: _Callback = None,
@@ -70,7 +73,7 @@ class EagleSteps:
             num_draft_tokens=1,
             device=worker.device,
             finalize_tree_path=False,
-            **seams.eagle_verify_options(worker, grammar_barrier),
+            **sglang_api.eagle_verify_options(worker, grammar_barrier),
         )
         if on_publish is not None:
             on_publish(result.new_seq_lens)
@@ -94,13 +97,13 @@ class EagleSteps:
             accept_lens=torch.full_like(batch.seq_lens, steps, dtype=torch.int32),
             next_draft_input=EagleDraftInput(),
         )
-        with draft_tp_context(self._drafter.parallel_layout), seams.eagle_draft_scope():
+        with draft_tp_context(self._drafter.parallel_layout), sglang_api.eagle_draft_scope():
             self._drafter._draft_extend_for_decode(batch, run)
         self._batch_before_backlog = None
         return run.next_draft_input
 
 
-def _snapshot(batch: Any) -> Any:
+def _snapshot(batch: "ScheduleBatch") -> Any:
     """The scheduler goes on changing the batch, and frees its tensors on another stream."""
     snapshot = copy.copy(batch)
     for name, value in vars(batch).items():

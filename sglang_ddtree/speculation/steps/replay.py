@@ -4,25 +4,20 @@ The graph's buffers still hold that batch, and each length has grown by one. So 
 inputs and replays, and takes its slots from those that were reserved for a tree.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
-from sglang_ddtree.attention.support import kernel_obstacle
-from sglang_ddtree.speculation import support
+from sglang_ddtree.settings.features import has_host_work_each_pass
+from sglang_ddtree.settings.models import kernel_obstacle
 from sglang_ddtree.speculation.window import Window
 
-# SGLang works for these on the host, around every pass.
-_AROUND_EACH_PASS: support.Features = {
-    "cuda_graph_backend_decode": ("graphs in pieces", (None, "full")),
-    "elastic_ep_backend": ("elastic expert parallelism", support.UNUSED),
-    "enable_lora": ("LoRA", support.UNUSED),
-    "expert_distribution_recorder_mode": ("recording the experts' load", support.UNUSED),
-    "kv_canary": ("the KV canary", ("none",)),
-}
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
 
 class Roots(NamedTuple):
@@ -33,20 +28,20 @@ class Roots(NamedTuple):
     new_lens: torch.Tensor
 
 
-def can_coast(runner: Any) -> bool:
-    """Not if the host has a part in each pass, as it has in planning for Triton's kernel."""
+def can_replay(runner: "ModelRunner") -> bool:
+    """Whether a pass needs nothing of the host. Planning for Triton's kernel does, for one."""
     return not (
         kernel_obstacle(runner.model_config)
         or runner.model_config.model_is_mrope
         or runner.ngram_embedding_manager.enabled
-        or support.first_in_use(resolving_view(runner.server_args), _AROUND_EACH_PASS)
+        or has_host_work_each_pass(resolving_view(runner.server_args))
     )
 
 
-class Coast:
-    """Holds only until another pass runs, or slots change their numbers."""
+class DecodeReplay:
+    """Replays the last step's graph, until another pass runs or slots change their numbers."""
 
-    def __init__(self, worker: Any, batch: Any, forward_batch: ForwardBatch) -> None:
+    def __init__(self, worker: Any, batch: "ScheduleBatch", forward_batch: ForwardBatch) -> None:
         self._graphs = worker.model_runner.decode_cuda_graph_runner
         self._requests, self._forward_batch = list(batch.reqs), forward_batch
         self._steps_left = worker.speculative_num_draft_tokens - 1  # a tree's slots but the root's
@@ -54,10 +49,12 @@ class Coast:
         self._inputs: list[torch.Tensor] = []
         self._ahead: list[Roots] = []
 
-    def takes(self, batch: Any) -> bool:
+    def takes(self, batch: "ScheduleBatch") -> bool:
         return self._steps_left > 0 and batch.reqs == self._requests
 
-    def step(self, batch: Any, tokens: torch.Tensor) -> tuple[Roots, LogitsProcessorOutput]:
+    def step(
+        self, batch: "ScheduleBatch", tokens: torch.Tensor
+    ) -> tuple[Roots, LogitsProcessorOutput]:
         if not self._ahead:  # not sooner, since the next batch is often another
             self._point_at_buffers()
             self._ahead = _roots_ahead(batch, self._offsets, self._steps_left)
@@ -76,7 +73,7 @@ class Coast:
         forward_batch.spec_info.positions = forward_batch.positions
 
 
-def _roots_ahead(batch: Any, offsets: torch.Tensor, steps: int) -> list[Roots]:
+def _roots_ahead(batch: "ScheduleBatch", offsets: torch.Tensor, steps: int) -> list[Roots]:
     """From this step on."""
     window = Window.of(batch, offsets, steps, steps)
     by_request = window.block_positions, window.block_slots, window.block_positions + 1

@@ -1,7 +1,7 @@
-"""The half of the worker that runs the DFlash drafter: SGLang's, ending in a tree."""
+"""Trees from a DFlash drafter: SGLang's DFLASH worker, with a tree at the end of its draft."""
 
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.lora.layers import unwrap_lora_layer
@@ -19,10 +19,13 @@ from sglang.srt.speculative.dflash_worker_v2 import (
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.speculative.spec_utils import draft_tp_context
 
-from sglang_ddtree.compat.installed import seams
+from sglang_ddtree.compat.installed import sglang_api
 from sglang_ddtree.ops.tree import Accepted, Tree
-from sglang_ddtree.speculation.tree_builder import TreeBuilder
+from sglang_ddtree.speculation.sources.tree_builder import TreeBuilder
 from sglang_ddtree.speculation.window import Window
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
 
 
 def _at_block_width() -> AbstractContextManager[Any]:
@@ -32,7 +35,7 @@ def _at_block_width() -> AbstractContextManager[Any]:
     )
 
 
-class TreeDrafter(DFlashWorkerV2):
+class DFlashSource(DFlashWorkerV2):
     def __init__(self, **arguments: Any) -> None:
         with _at_block_width():
             super().__init__(**arguments)
@@ -45,9 +48,9 @@ class TreeDrafter(DFlashWorkerV2):
         target = self.model_runner.model
         self._embed = unwrap_lora_layer(_resolve_dflash_embedding_module(self.draft_model, target))
         self._builder = TreeBuilder(
-            unwrap_lora_layer(seams.draft_head(self)),
+            unwrap_lora_layer(sglang_api.draft_head(self)),
             get_parallel().tp_group,
-            seams.max_graph_batch(self.model_runner.req_to_token_pool.size),
+            sglang_api.max_graph_batch(self.model_runner.req_to_token_pool.size),
             self.speculative_num_draft_tokens,
             self.block_size,
             self.device,
@@ -64,7 +67,13 @@ class TreeDrafter(DFlashWorkerV2):
         """What this returns is captured at the end of each draft graph."""
         return self._builder
 
-    def draft_trees(self, batch: Any, window: Window) -> Tree:
+    def _defer_target_verify_gather(self) -> None:
+        """Keeps the target's logits whole. DFLASH would leave them in shards."""
+
+    def _validate_phase1_sampling_support(self, batch: "ScheduleBatch") -> None:
+        """Allows any sampling. DFLASH would warn, on a CPU, that it verifies greedily."""
+
+    def draft_trees(self, batch: "ScheduleBatch", window: Window) -> Tree:
         tokens = torch.full_like(window.block_slots, self._mask_token_id)
         tokens.select(1, 0).copy_(batch.spec_info.bonus_tokens)
         forward_batch = self._draft_batch(batch, window, tokens.view(-1))
@@ -74,9 +83,11 @@ class TreeDrafter(DFlashWorkerV2):
             self._builder(output.logits_output.hidden_states[: tokens.numel()], tokens.view(-1))
         return self._builder.trees(len(tokens))
 
-    def _draft_batch(self, batch: Any, window: Window, tokens: torch.Tensor) -> ForwardBatch:
+    def _draft_batch(
+        self, batch: "ScheduleBatch", window: Window, tokens: torch.Tensor
+    ) -> ForwardBatch:
         lens, host_lens, host_total = window.prefix_lens, window.host_lens, window.host_total
-        translator = seams.slot_ids(self.draft_model_runner)
+        translator = sglang_api.slot_ids(self.draft_model_runner)
         plan = window.plan(self.model_runner, window.block_slots)
         if self.use_compact_draft_cache:
             lens, host_lens = self._narrow_to_draft_window(batch, window)
@@ -113,7 +124,7 @@ class TreeDrafter(DFlashWorkerV2):
         return forward_batch
 
     def _narrow_to_draft_window(
-        self, batch: Any, window: Window
+        self, batch: "ScheduleBatch", window: Window
     ) -> tuple[torch.Tensor, torch.Tensor]:
         lens = self._compute_compact_draft_seq_lens(window.prefix_lens)
         host_lens = torch.empty_like(window.host_lens)
@@ -129,10 +140,8 @@ class TreeDrafter(DFlashWorkerV2):
         )
         return lens, host_lens
 
-    def extend_draft_cache(
-        self, window: Window, accepted: Accepted, features: torch.Tensor
-    ) -> None:
-        """From the target's hidden states along the accepted paths, [B x block, width]."""
+    def extend(self, window: Window, accepted: Accepted, features: torch.Tensor) -> None:
+        """Writes the drafter's KV from the target's hidden states, [B x block, width]."""
         self._append_target_hidden_to_draft_kv_by_loc(
             target_hidden=features,
             cache_loc=window.block_slots.view(-1),

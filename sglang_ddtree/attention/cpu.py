@@ -1,11 +1,10 @@
 """The backend on a CPU. It lays steps out as on a GPU, and attends in plain torch."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.models.deepseek_common.attention_backend_handler import AttnForwardMethod
 
-from sglang_ddtree.attention import support
 from sglang_ddtree.attention.backend import (
     DDTreeAttnBackend,
     check_plain_softmax,
@@ -14,34 +13,41 @@ from sglang_ddtree.attention.backend import (
 )
 from sglang_ddtree.attention.gqa_drafter import attend_grouped, drafter_obstacle
 from sglang_ddtree.attention.step import Step
+from sglang_ddtree.settings.models import kernel_obstacle
+from sglang_ddtree.settings.refusals import Part, refuse
+
+if TYPE_CHECKING:
+    from sglang.srt.layers.radix_attention import RadixAttention
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
 
 class CpuAttnBackend(DDTreeAttnBackend):
     """Also does prefill and GQA layers, since SGLang's kernels for those need a GPU."""
 
-    def _check_runner(self, runner: Any, layers: list[Any]) -> None:
+    def _check_runner(self, runner: "ModelRunner", layers: list[Any]) -> None:
         if not runner.is_draft_worker or drafter_obstacle(runner):
             check_plain_softmax(layers)
-        self._fits_kernel = support.kernel_obstacle(runner.model_config) is None
+        self._fits_kernel = kernel_obstacle(runner.model_config) is None
         if not self._fits_kernel and any(kv_scale(layer) != 1.0 for layer in layers):
-            raise support.refuse("KV scales for this model on a CPU", "Use a GPU")
+            raise refuse(Part.ATTENTION, "KV scales for this model on a CPU", "Use a GPU")
 
-    def _create_prefill(self, runner: Any) -> tuple[str, Any]:
+    def _create_prefill(self, runner: "ModelRunner") -> tuple[str, Any]:
         return "torch", None
 
     def describe(self) -> dict[str, str]:
         return {"decode": "torch reference (CPU)", "prefill": "torch reference (CPU)"}
 
-    def choose_mla_method(self, attention: Any, batch: Any) -> Any:
+    def choose_mla_method(self, attention: Any, batch: "ForwardBatch") -> Any:
         attention.current_attention_backend = "triton"  # q and k arrive whole
         return AttnForwardMethod.MLA
 
-    def init_forward_metadata(self, forward_batch: Any) -> None:
+    def init_forward_metadata(self, forward_batch: "ForwardBatch") -> None:
         if is_tree_step(forward_batch.forward_mode):
             super().init_forward_metadata(forward_batch)
         self._prefill_steps = []
 
-    def _prefills_on_kernel(self, layer: Any) -> bool:
+    def _prefills_on_kernel(self, layer: "RadixAttention") -> bool:
         return True
 
     def _attend(

@@ -1,8 +1,11 @@
 """The steps that ran without speculation, and that the drafter's KV cache has yet to take in."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 
 
 class Backlog:
@@ -12,7 +15,7 @@ class Backlog:
 
     def __init__(self, most_steps: int, most_tokens: int = 512) -> None:
         self._most_steps, self._most_tokens = most_steps, most_tokens
-        self._requests: list[Any] = []
+        self._requests: list[Req] = []
         self._steps: list[tuple[torch.Tensor, ...]] = []
 
     def __len__(self) -> int:
@@ -23,10 +26,10 @@ class Backlog:
         steps = len(self._steps)
         return steps >= self._most_steps or steps * len(self._requests) >= self._most_tokens
 
-    def has_other_requests(self, batch: Any) -> bool:
+    def has_other_requests(self, batch: "ScheduleBatch") -> bool:
         return bool(self._steps) and batch.reqs != self._requests
 
-    def add(self, batch: Any, *by_request: torch.Tensor) -> None:
+    def add(self, batch: "ScheduleBatch", *by_request: torch.Tensor) -> None:
         """The tensors must be the step's own, not buffers that the next one overwrites."""
         if not self._steps:
             self._requests = list(batch.reqs)

@@ -1,0 +1,24 @@
+"""The buffers behind SGLang's KV pools, for moving rows in them."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
+
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+
+def attention_layers(runner: "ModelRunner") -> list[RadixAttention]:
+    """The layers of a runner's model that have rows in its pool."""
+    return [layer for layer in runner.model.modules() if isinstance(layer, RadixAttention)]
+
+
+def row_buffers(pool: Any) -> list[torch.Tensor] | None:
+    """The pool's tensors, if a slot is one row of each and nothing else."""
+    if type(pool) is MLATokenToKVPool:
+        return list(pool.kv_buffer)
+    if type(pool) is MHATokenToKVPool and pool.kv_cache_layout == "nhd":
+        return [*pool.k_buffer, *pool.v_buffer]
+    return None

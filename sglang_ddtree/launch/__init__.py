@@ -1,0 +1,1 @@
+"""Serve configs, the GPUs that they need, and a server in a child process."""

@@ -1,0 +1,96 @@
+"""Adds our flags to SGLang's command line, and turns them into `Options`."""
+
+import argparse
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from sglang_ddtree.compat import hooks
+from sglang_ddtree.names import ALGORITHM, BUDGET_FLAG, DEFRAG_FLAG, GOVERNOR_FLAG, MAX_BATCH_FLAG
+from sglang_ddtree.settings.ladder import DEFAULT_MAX_BATCH
+from sglang_ddtree.settings.options import Options
+from sglang_ddtree.settings.refusals import without_traceback
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_BUDGET = 32
+_SWITCHES = {
+    GOVERNOR_FLAG: "auto narrows speculation, or switches it off, whenever that measures faster.",
+    DEFRAG_FLAG: "auto keeps each request's KV slots in long runs.",
+}
+
+
+def register_hooks() -> None:
+    hooks.wrap("sglang.srt.server_args.ServerArgs.add_cli_args", _add)
+    hooks.wrap("sglang.srt.server_args.ServerArgs.from_cli_args", _read)
+
+
+def _add(original: Callable[..., None], parser: argparse.ArgumentParser) -> None:
+    original(parser)
+    parser.add_argument(
+        BUDGET_FLAG,
+        type=int,
+        help=f"DDTREE only. Drafted tokens in each tree, from 1 to 256; default {DEFAULT_BUDGET}.",
+    )
+    for flag, meaning in _SWITCHES.items():
+        parser.add_argument(
+            flag,
+            choices=("auto", "off"),
+            type=lambda text: "off" if text == "false" else text,  # YAML reads `off` as false
+            help=f"{meaning} The default is off.",
+        )
+    parser.add_argument(
+        MAX_BATCH_FLAG,
+        type=int,
+        help=f"Above this many running requests, speculation is off; default {DEFAULT_MAX_BATCH}.",
+    )
+    parser.add_argument(  # SGLang has no way to undo a config's `enable-torch-symm-mem: true`
+        "--disable-torch-symm-mem",
+        action="store_false",
+        dest="enable_torch_symm_mem",
+        default=argparse.SUPPRESS,
+        help="Undoes an earlier --enable-torch-symm-mem, such as a config's.",
+    )
+
+
+def _read(
+    original: Callable[..., "ServerArgs"], cls: type, parsed: argparse.Namespace
+) -> "ServerArgs":
+    given = vars(parsed)
+    governor, max_batch = given.get("ddtree_governor"), given.get("ddtree_governor_max_batch")
+    if max_batch is not None and governor != "auto":
+        _unused(MAX_BATCH_FLAG, f"{GOVERNOR_FLAG} auto", is_overridden=governor is not None)
+    options = Options(
+        governor=governor == "auto",
+        governor_max_batch=DEFAULT_MAX_BATCH if max_batch is None else max_batch,
+        defrag=given.get("ddtree_defrag") == "auto",
+    )
+    server_args = original(cls, _with_budget_as_width(parsed))
+    return server_args if options == Options() else options.attach(server_args)
+
+
+def _with_budget_as_width(parsed: argparse.Namespace) -> argparse.Namespace:
+    """The budget travels as SGLang's verify width, which is also how `sglang.Engine` takes it."""
+    if (budget := getattr(parsed, "speculative_ddtree_budget", None)) is None:
+        return parsed
+    if (algorithm := (parsed.speculative_algorithm or "").upper()) != ALGORITHM:
+        _unused(BUDGET_FLAG, f"--speculative-algorithm {ALGORITHM}", is_overridden=bool(algorithm))
+        return parsed
+    if parsed.speculative_num_draft_tokens not in (None, budget + 1):
+        raise without_traceback(
+            f"{BUDGET_FLAG} {budget} means {budget + 1} nodes with the root, but "
+            f"--speculative-num-draft-tokens is {parsed.speculative_num_draft_tokens}. Leave that "
+            "flag out; --speculative-dflash-block-size sets the drafter's block."
+        )
+    return argparse.Namespace(**{**vars(parsed), "speculative_num_draft_tokens": budget + 1})
+
+
+def _unused(flag: str, needed: str, is_overridden: bool) -> None:
+    """Reports a flag of a part that is off. A command line may turn off a part that its config
+    sets up, and cannot take the config's other flags back, so that is only a warning."""
+    if not is_overridden:
+        raise without_traceback(f"{flag} needs {needed}.")
+    logger.warning("ddtree: %s has no effect without %s.", flag, needed)

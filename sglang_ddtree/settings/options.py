@@ -1,0 +1,51 @@
+"""The options that SGLang's `ServerArgs` has no field for, and how they travel with it."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from sglang_ddtree.names import ALGORITHM
+from sglang_ddtree.settings.ladder import DEFAULT_MAX_BATCH, Ladder
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
+
+# A plugin cannot add a field to `ServerArgs`, but private attributes reach every rank with it.
+_OPTIONS, _IS_CLAIMED = "_ddtree_options", "_ddtree_is_claimed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What `--ddtree-governor`, `--ddtree-governor-max-batch` and `--ddtree-defrag` set."""
+
+    governor: bool = False
+    governor_max_batch: int = DEFAULT_MAX_BATCH
+    defrag: bool = False
+
+    def attach(self, server_args: "ServerArgs") -> "ServerArgs":
+        """Gives these options to the arguments, and returns those for `sglang.Engine`."""
+        setattr(server_args, _OPTIONS, self)
+        return server_args
+
+
+def options_of(server_args: "ServerArgs") -> Options:
+    return getattr(server_args, _OPTIONS, Options())
+
+
+def claim(server_args: "ServerArgs") -> None:
+    """Marks a server as ours, which it stays even if its model is handed to another backend."""
+    setattr(server_args, _IS_CLAIMED, True)
+
+
+def is_claimed(server_args: "ServerArgs") -> bool:
+    return hasattr(server_args, _IS_CLAIMED)
+
+
+def ladder_of(server_args: "ServerArgs") -> Ladder | None:
+    """The widths of a server whose arguments are resolved, or None if it has no governor."""
+    from sglang.srt.arg_groups.overrides import resolving_view
+
+    if not (options := options_of(server_args)).governor:
+        return None
+    args = resolving_view(server_args)
+    can_narrow = args.speculative_algorithm == ALGORITHM
+    return Ladder.up_to(args.speculative_num_draft_tokens, can_narrow, options.governor_max_batch)

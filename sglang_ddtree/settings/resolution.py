@@ -1,0 +1,139 @@
+"""Takes part in SGLang's resolution of its arguments, before any weights are loaded.
+
+There are three steps, and each reports all of its conflicts together. None does anything unless
+one of our parts was asked for.
+"""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from sglang.srt.arg_groups.overrides import attention_backends_of, model_config_of, resolving_view
+
+from sglang_ddtree.compat import release
+from sglang_ddtree.compat.cpu import environment
+from sglang_ddtree.compat.resolution import Step, declare, declared, hook_steps, uses_ddtree
+from sglang_ddtree.names import ALGORITHM, BACKEND
+from sglang_ddtree.settings import checks, models
+from sglang_ddtree.settings.flags import DEFAULT_BUDGET
+from sglang_ddtree.settings.ladder import DEFAULT_MAX_BATCH
+from sglang_ddtree.settings.options import claim, options_of
+from sglang_ddtree.settings.refusals import Part, raise_if_any
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
+
+logger = logging.getLogger(__name__)
+
+_TARGET_FIELDS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
+_DRAFT_FIELD = "speculative_draft_attention_backend"
+
+
+def register_hooks(on_claim: Callable[["ServerArgs"], None]) -> None:
+    """`on_claim` is called in the front end of each server that uses our backend."""
+    first = functools.partial(_check_flags, on_claim)
+    hook_steps(lambda args: bool(parts_in_use(args)), first, _check_models, _resolve_speculation)
+
+
+def parts_in_use(server_args: "ServerArgs") -> set[Part]:
+    options = options_of(server_args)
+    is_used = {
+        Part.ATTENTION: bool(_fields_naming_us(server_args, *_TARGET_FIELDS, _DRAFT_FIELD)),
+        Part.TREES: uses_ddtree(server_args),
+        Part.GOVERNOR: options.governor,
+        Part.DEFRAG: options.defrag,
+    }
+    return {part for part in Part if is_used[part]}
+
+
+def _fields_naming_us(server_args: "ServerArgs", *fields: str) -> list[str]:
+    return [field for field in fields if getattr(resolving_view(server_args), field) == BACKEND]
+
+
+def _check_flags(
+    on_claim: Callable[["ServerArgs"], None], server_args: "ServerArgs", sglang_step: Step
+) -> None:
+    args = resolving_view(server_args)
+    if uses_ddtree(server_args):
+        declare(server_args, speculative_algorithm=ALGORITHM)
+        if args.attention_backend is None:
+            declare(server_args, attention_backend=BACKEND)
+        if args.speculative_num_draft_tokens is None:
+            declare(server_args, speculative_num_draft_tokens=DEFAULT_BUDGET + 1)
+    in_use = parts_in_use(server_args)
+    raise_if_any(checks.as_given(args, options_of(server_args), in_use), in_use)
+    if Part.ATTENTION in in_use:
+        claim(server_args)
+        on_claim(server_args)
+    sglang_step(server_args)
+
+
+def _check_models(server_args: "ServerArgs", sglang_step: Step) -> None:
+    args, in_use = resolving_view(server_args), parts_in_use(server_args)
+    raise_if_any(models.conflicts(args, model_config_of(server_args), in_use), in_use)
+    if Part.ATTENTION in in_use:
+        _choose_attention(server_args)
+    sglang_step(server_args)
+
+
+def _choose_attention(server_args: "ServerArgs") -> None:
+    """Hands a model that the kernel does not fit to Triton, and checks what the choice needs."""
+    from sglang_ddtree.ops import compiler
+
+    device = resolving_view(server_args).device
+    obstacle = models.kernel_obstacle(model_config_of(server_args))
+    if device == "cpu":
+        environment.prepare()
+        if obstacle:
+            logger.warning("ddtree: %s, so plain torch attention serves it.", obstacle)
+    elif not obstacle:
+        compiler.find_nvcc()
+        release.check_flashinfer()
+    else:
+        logger.warning("ddtree: %s, so SGLang's Triton backend serves it.", obstacle)
+        if uses_ddtree(server_args):  # our subclass of that backend lays out the tree mask
+            compiler.find_nvcc()
+        else:
+            fields = _fields_naming_us(server_args, *_TARGET_FIELDS)
+            declare(server_args, **dict.fromkeys(fields, "triton"))
+
+
+def _resolve_speculation(server_args: "ServerArgs", sglang_step: Step) -> None:
+    """Lets SGLang settle everything about the drafter, by showing it names that it knows."""
+    args, in_use = resolving_view(server_args), parts_in_use(server_args)
+    with contextlib.ExitStack() as shown:
+        if Part.GOVERNOR in in_use:
+            # Left unset, SGLang would make it 48. Any other value keeps the limit of plain serving.
+            most = args.max_running_requests or DEFAULT_MAX_BATCH
+            shown.enter_context(declared(server_args, max_running_requests=most))
+        if Part.TREES in in_use:
+            as_dflash = {"speculative_algorithm": "DFLASH", "speculative_num_draft_tokens": None}
+            shown.enter_context(declared(server_args, **as_dflash))
+        if Part.ATTENTION in in_use and args.speculative_algorithm is not None:
+            _verify_and_draft_on_our_backend(server_args)
+            shown.enter_context(declared(server_args, **_builtin_names(server_args)))
+        sglang_step(server_args)
+        if Part.TREES in in_use:
+            declare(server_args, speculative_dflash_block_size=args.speculative_num_draft_tokens)
+    raise_if_any(checks.as_resolved(args, in_use), in_use)
+
+
+def _verify_and_draft_on_our_backend(server_args: "ServerArgs") -> None:
+    args = resolving_view(server_args)
+    prefill, decode = attention_backends_of(args)
+    if decode == BACKEND and prefill != BACKEND and args.speculative_attention_mode != "decode":
+        logger.warning("ddtree: --speculative-attention-mode is set to decode, so that we verify.")
+        declare(server_args, speculative_attention_mode="decode")
+    if getattr(args, _DRAFT_FIELD) is None:
+        declare(server_args, **{_DRAFT_FIELD: BACKEND})
+
+
+def _builtin_names(server_args: "ServerArgs") -> dict[str, str]:
+    """SGLang keeps its lists of what may do paged trees, and DFLASH, in local variables."""
+    args = resolving_view(server_args)
+    names = dict.fromkeys(_fields_naming_us(server_args, "attention_backend"), "triton")
+    if args.device == "cpu" and args.speculative_algorithm.upper() == "DFLASH":
+        names["device"] = "cuda"
+    return names
