@@ -7,13 +7,15 @@ namespace ddtree::verify {
 
 // All ones is NaN in bf16, fp16 and e4m3. A bad slot or length reads this row, so the request's
 // output shows the fault and no memory outside the pool is touched.
+template <typename Head>
 struct alignas(16) NanRow {
-  uint16_t values[kKeyDim];
+  uint16_t values[Head::kKeyDim];
   constexpr NanRow() : values{} {
     for (uint16_t& value : values) value = 0xffff;
   }
 };
-__device__ const NanRow kNanRow{};
+template <typename Head>
+__device__ const NanRow<Head> kNanRow{};
 
 // Keys past the end repeat the last slot, so the rest of the table is never read.
 // Unsigned, because extending a sign would wait for the load, which is meant to run ahead.
@@ -27,9 +29,10 @@ __device__ __forceinline__ bool is_in_pool(const Params& p, const Piece& piece, 
   return piece.prefix_len >= 0 && slot.y == 0 && slot.x < p.pool_rows;
 }
 
+template <typename Head>
 __device__ __forceinline__ uintptr_t latent_address(const Params& p, const Piece& piece,
                                                     uint2 slot) {
-  const void* latent = &kNanRow;
+  const void* latent = &kNanRow<Head>;
   if (is_in_pool(p, piece, slot)) latent = p.pool + slot.x * p.pool_row_bytes;
   return reinterpret_cast<uintptr_t>(latent);
 }
@@ -41,10 +44,11 @@ __device__ __forceinline__ const uint4* query_address(const Params& p, const Que
                                         row % p.heads * q.head_stride);
 }
 
+template <typename Head>
 __device__ __forceinline__ uint16_t* output_address(const Params& p, const Piece& piece, int row) {
   const bool whole = piece.partial < 0;
   const int64_t first_row = int64_t{whole ? piece.request : piece.partial} * p.rows;
-  return (whole ? p.out : p.partial_out) + (first_row + row) * kLatentDim;
+  return (whole ? p.out : p.partial_out) + (first_row + row) * Head::kValueDim;
 }
 
 }  // namespace ddtree::verify

@@ -2,6 +2,7 @@
 #include <tvm/ffi/optional.h>
 
 #include "../binding.cuh"
+#include "geometry.cuh"
 #include "launch.cuh"
 
 namespace ddtree::verify {
@@ -16,8 +17,9 @@ Indices indices(const TensorView& tensor) {
 QueryPart query_part(const TensorView& q) { return {data<uint16_t>(q), q.stride(0), q.stride(1)}; }
 
 Attention attention_of(bool is_bf16, bool fp8_pool, bool on_wgmma) {
-  const auto find = is_bf16 ? (fp8_pool ? attention_for<bf16, fp8> : attention_for<bf16, bf16>)
-                            : (fp8_pool ? attention_for<half, fp8> : attention_for<half, half>);
+  const auto find =
+      is_bf16 ? (fp8_pool ? attention_for<Mla, bf16, fp8> : attention_for<Mla, bf16, bf16>)
+              : (fp8_pool ? attention_for<Mla, half, fp8> : attention_for<Mla, half, half>);
   return find(on_wgmma);
 }
 

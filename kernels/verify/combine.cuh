@@ -21,13 +21,13 @@ struct Share {
 };
 
 // A thread takes all splits of several columns.
-template <typename T, int kSplits>
+template <typename Head, typename T, int kSplits>
 __device__ __forceinline__ void merge_few(const Params& p, const Piece& piece, const Share& share) {
   constexpr int kColumns = kLoadsInFlight / kSplits;
   const int stride = share.blocks * kCombineThreads;
   for (int first = share.block * kCombineThreads + threadIdx.x; first < share.columns;
        first += kColumns * stride) {
-    Fetched<kSplits> fetched[kColumns];
+    Fetched<Head, kSplits> fetched[kColumns];
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) {
       fetched[i].load(p, piece, min(first + i * stride, share.columns - 1), 0, 1);
@@ -42,10 +42,11 @@ __device__ __forceinline__ void merge_few(const Params& p, const Piece& piece, c
 }
 
 // The whole block shares the splits of a few columns, so that each request to L2 is a whole line.
-template <typename T>
+template <typename Head, typename T>
 __device__ __forceinline__ void merge_many(const Params& p, const Piece& piece,
                                            const Share& share) {
   __shared__ float of_threads[kCombineThreads][sizeof(Merge<T>) / sizeof(float)];
+  static_assert(kRowColumns<Head> % (kCombineThreads / 2) == 0, "a pass would overrun the rows");
   int sharers = 2;  // of a column
   while (sharers < kMostSharers && sharers * kLoadsInFlight < piece.splits) sharers *= 2;
   const int width = kCombineThreads / sharers;
@@ -53,7 +54,7 @@ __device__ __forceinline__ void merge_many(const Params& p, const Piece& piece,
     const int column = first + threadIdx.x % width;
     Merge<T> merge;
     for (int split = threadIdx.x / width; split < piece.splits; split += sharers * kLoadsInFlight) {
-      Fetched<kLoadsInFlight> fetched;
+      Fetched<Head, kLoadsInFlight> fetched;
       fetched.load(p, piece, column, split, sharers);
       fetched.add_to(merge);
     }
@@ -74,7 +75,7 @@ __device__ __forceinline__ void merge_many(const Params& p, const Piece& piece,
   }
 }
 
-template <typename T>
+template <typename Head, typename T>
 __global__ void __launch_bounds__(kCombineThreads)
     ddtree_combine(const __grid_constant__ Params p) {
   ptx::let_next_kernel_start();
@@ -85,17 +86,17 @@ __global__ void __launch_bounds__(kCombineThreads)
   if (piece.begin == 0) return;
 
   const int boundary = partition - piece.first_partition - 1;
-  const int columns = p.rows * kRowColumns;
+  const int columns = p.rows * kRowColumns<Head>;
   const Share share = {int(boundary * gridDim.x + blockIdx.x), int((piece.splits - 1) * gridDim.x),
                        columns, reinterpret_cast<uint4*>(p.out) + int64_t{piece.request} * columns};
   if (piece.splits <= 2) {
-    merge_few<T, 2>(p, piece, share);
+    merge_few<Head, T, 2>(p, piece, share);
   } else if (piece.splits <= 4) {
-    merge_few<T, 4>(p, piece, share);
+    merge_few<Head, T, 4>(p, piece, share);
   } else if (piece.splits <= kLoadsInFlight) {
-    merge_few<T, kLoadsInFlight>(p, piece, share);
+    merge_few<Head, T, kLoadsInFlight>(p, piece, share);
   } else {
-    merge_many<T>(p, piece, share);
+    merge_many<Head, T>(p, piece, share);
   }
 }
 

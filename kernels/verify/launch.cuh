@@ -23,20 +23,20 @@ struct Attention {
 };
 
 // Its `kernel` is null if this architecture has no such variant.
-template <typename Query, typename Stored>
+template <typename Head, typename Query, typename Stored>
 Attention attention_for(bool on_wgmma) {
   if (!on_wgmma) {
-    return {mma::ddtree_verify_attention<Query, Stored>,
-            ddtree_combine<Query>,
+    return {mma::ddtree_verify_attention<Head, Query, Stored>,
+            ddtree_combine<Head, Query>,
             mma::kBlockRows,
             mma::kTileKeys,
             mma::kAttendThreads,
-            sizeof(mma::Pipeline<mma::Variant<Query, Stored>>)};
+            sizeof(mma::Pipeline<mma::Variant<Head, Query, Stored>>)};
   }
 #ifdef DDTREE_HAS_WGMMA
-  if constexpr (std::is_same_v<Query, Stored>) {
+  if constexpr (std::is_same_v<Head, wgmma::Head> && std::is_same_v<Query, Stored>) {
     return {wgmma::ddtree_verify_wgmma<Query>,
-            ddtree_combine<Query>,
+            ddtree_combine<Head, Query>,
             wgmma::kBlockRows,
             wgmma::kTileKeys,
             wgmma::kAttendThreads,

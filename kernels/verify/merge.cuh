@@ -8,7 +8,8 @@
 namespace ddtree::verify {
 
 constexpr int kColumnDims = 8;  // one 16-byte load
-constexpr int kRowColumns = kLatentDim / kColumnDims;
+template <typename Head>
+constexpr int kRowColumns = Head::kValueDim / kColumnDims;
 
 // One column of one row, summed over some of the splits.
 template <typename T>
@@ -67,8 +68,10 @@ struct Merge {
 };
 
 // One column of some splits, with all of their loads in flight together.
-template <int kLoads>
+template <typename Head, int kLoads>
 class Fetched {
+  static_assert(Head::kValueDim % kColumnDims == 0);
+
  public:
   // Of splits `first`, `first + stride` and so on.
   __device__ __forceinline__ void load(const Params& p, const Piece& piece, int column, int first,
@@ -82,8 +85,8 @@ class Fetched {
       lses_[i] = -INFINITY;
       if (split < piece.splits) {
         const uint4* partial = reinterpret_cast<const uint4*>(p.partial_out);
-        columns_[i] = partial[first_row * kRowColumns + column];
-        lses_[i] = p.partial_lse[first_row + column / kRowColumns];
+        columns_[i] = partial[first_row * kRowColumns<Head> + column];
+        lses_[i] = p.partial_lse[first_row + column / kRowColumns<Head>];
       }
     }
   }

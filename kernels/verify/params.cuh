@@ -10,10 +10,6 @@
 
 namespace ddtree::verify {
 
-constexpr int kLatentDim = 512;  // the values, and the first part of the keys
-constexpr int kRopeDim = 64;
-constexpr int kKeyDim = kLatentDim + kRopeDim;
-
 // Finite, so that differences of maxima never give NaN when a row has seen no key yet.
 constexpr float kNoScore = -1e30f;
 
@@ -50,8 +46,8 @@ struct Params {
   int64_t slots_stride;
   const uint8_t* mask;  // [batch, nodes, nodes]; null for a chain
   const Piece* plan;
-  uint16_t* out;          // [batch, rows, 512]
-  uint16_t* partial_out;  // [2 * partitions, rows, 512], each normalised by its own sum
+  uint16_t* out;          // [batch, rows, value dim]
+  uint16_t* partial_out;  // [2 * partitions, rows, value dim], each normalised by its own sum
   float* partial_lse;     // [2 * partitions, rows], log-sum-exp in base 2
   int nodes, heads, rows;
   float score_scale;  // sm_scale * kv_scale * log2(e)

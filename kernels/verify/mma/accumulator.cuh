@@ -1,4 +1,4 @@
-// An accumulator warp: sums weighted values for all of the block's rows, in 128 of 512 dimensions.
+// An accumulator warp: sums weighted values for the block's rows, in a quarter of the dimensions.
 #pragma once
 
 #include "../addresses.cuh"
@@ -7,11 +7,11 @@
 
 namespace ddtree::verify::mma {
 
-constexpr int kWarpDims = kLatentDim / kAccumulatorWarps;
-constexpr int kWarpSpans = kWarpDims / kSpanDims;
-
 template <typename V, int kGroups>
 class Outputs {
+  static constexpr int kWarpSpans = V::kWarpDims / kSpanDims;
+  static_assert(V::Head::kValueDim % (kAccumulatorWarps * 2 * kSpanDims) == 0, "spans go in pairs");
+
  public:
   __device__ __forceinline__ void rescale(const Stage<V>& stage, const Lane& lane) {
     float factors[kGroups][2];
@@ -41,7 +41,7 @@ class Outputs {
     for (int group = 0; group < kGroups; ++group) weights[group] = stage.weights[group][lane.index];
     const uint4* values = stage.key(lane.index % 16) + first_dim / V::kChunkDims + lane.index / 16;
 #pragma unroll
-    for (int load = 0; load < kWarpDims / V::kChunkDims / 2; ++load) {
+    for (int load = 0; load < V::kWarpDims / V::kChunkDims / 2; ++load) {
       const uint4 m = ptx::load_matrices</*kTransposed=*/true>(values + 2 * load);
       if constexpr (V::kFp8) {
         add_fp8_span(2 * load, weights, m.x, m.y);
@@ -71,7 +71,7 @@ class Outputs {
         const uint2 got = {__shfl_xor_sync(ptx::kAllLanes, given.x, kPartner),
                            __shfl_xor_sync(ptx::kAllLanes, given.y, kPartner)};
         const uint2 low = keeps_early ? early : got, high = keeps_early ? got : late;
-        uint16_t* target = out + row * kLatentDim + span * kSpanDims + lane_dim;
+        uint16_t* target = out + row * V::Head::kValueDim + span * kSpanDims + lane_dim;
         if (row < rows) ptx::store_whole(target, {low.x, low.y, high.x, high.y});
       }
     }
@@ -127,8 +127,8 @@ __device__ __forceinline__ void run_accumulator(const Params& p, Pipeline<V>& ri
       outputs.add(ring.stages[at.stage], lane, first_dim);
       ring.emptied[at.stage].arrive();
     }
-    outputs.store(output_address(p, piece, first_row) + first_dim, p.rows - first_row,
-                  p.value_scale);
+    outputs.store(output_address<typename V::Head>(p, piece, first_row) + first_dim,
+                  p.rows - first_row, p.value_scale);
   } while (next_piece(p, piece));
 }
 

@@ -9,10 +9,10 @@
 
 namespace ddtree::verify::mma {
 
-template <typename Query, typename Stored>
+template <typename Head, typename Query, typename Stored>
 __global__ void __launch_bounds__(kAttendThreads, 1)
     ddtree_verify_attention(const __grid_constant__ Params p) {
-  using V = Variant<Query, Stored>;
+  using V = Variant<Head, Query, Stored>;
   static_assert(sizeof(Pipeline<V>) <= kSharedLimit);
   extern __shared__ uint4 shared[];
   Pipeline<V>& ring = ptx::shared_ref<Pipeline<V>>(shared);
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kAttendThreads, 1)
   if (warp == kLoaderWarp) {
     run_loader(p, ring, piece);
   } else if (warp > kLoaderWarp) {
-    const int first_dim = (warp - kLoaderWarp - 1) * kWarpDims;
+    const int first_dim = (warp - kLoaderWarp - 1) * V::kWarpDims;
     if (groups == 1) {
       run_accumulator<V, 1>(p, ring, piece, first_dim, first_row);
     } else if (groups == 2) {

@@ -14,6 +14,7 @@ class Fp8Queries {
   // A lane's chunks of a key. The last one is rope, and a slice that runs past it repeats it.
   static constexpr int kLastChunk = V::kRowChunks / 4 - 1;
   static constexpr int kChunks = ceil_div(kLastChunk + 1, kSlices);
+  static_assert(V::Head::kRopeDim == 4 * V::kChunkDims);
 
   __device__ __forceinline__ Fp8Queries(const Params& p, int request, int slice, int first_row,
                                         const Lane& lane) {

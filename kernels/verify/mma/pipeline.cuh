@@ -20,16 +20,19 @@ constexpr int kLoaderWarp = kMaxGroups;  // the warps before it are the scorers
 constexpr int kAccumulatorWarps = 4;
 constexpr int kAttendThreads = (kMaxGroups + 1 + kAccumulatorWarps) * ptx::kWarpSize;
 
-template <typename Query_, typename Stored_>
+template <typename Head_, typename Query_, typename Stored_>
 struct Variant {
+  using Head = Head_;  // a `Geometry`
   using Query = Query_;
   using Stored = Stored_;
   static constexpr bool kFp8 = std::is_same_v<Stored, fp8>;
   // The hardware widens fp8 to fp16 only, so fp8 pools multiply in fp16 whatever the query is.
   using Operand = std::conditional_t<kFp8, half, Query>;
   static constexpr int kChunkDims = sizeof(uint4) / sizeof(Stored);
-  static constexpr int kRowChunks = kKeyDim / kChunkDims;
+  static constexpr int kRowChunks = Head::kKeyDim / kChunkDims;
+  static constexpr int kWarpDims = Head::kValueDim / kAccumulatorWarps;  // of one accumulator
   static constexpr int kStages = kFp8 ? 7 : 5;
+  static_assert(Head::kKeyDim % (4 * kChunkDims) == 0, "a scorer's four lanes take whole chunks");
 };
 
 template <typename V>

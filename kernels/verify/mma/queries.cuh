@@ -64,7 +64,7 @@ class Queries {
 
  private:
   // Eight values a load, and four lanes a row.
-  static constexpr int kLoads = kKeyDim / 32, kLatentLoads = kLatentDim / 32;
+  static constexpr int kLoads = V::Head::kKeyDim / 32, kLatentLoads = V::Head::kValueDim / 32;
   uint4 words_[2][kLoads];
 };
 

@@ -7,7 +7,7 @@
 
 namespace ddtree::verify::wgmma {
 
-constexpr int kOwnDims = kLatentDim / 2;
+constexpr int kOwnDims = Head::kValueDim / 2;
 using Outputs = Span[kOwnDims / kSpanDims];
 
 template <typename T>
@@ -51,7 +51,7 @@ __device__ __forceinline__ void store(const Outputs& outputs, float scale, Box& 
 #pragma unroll
   for (int row = 0; row < 16; ++row) {
     const uint4 eight = lines[row][lane.index];
-    if (row < rows) ptx::store_whole(out + row * kLatentDim + 8 * lane.index, eight);
+    if (row < rows) ptx::store_whole(out + row * Head::kValueDim + 8 * lane.index, eight);
   }
   __syncwarp();
 }
@@ -81,7 +81,7 @@ __device__ __forceinline__ void run_accumulator(const Params& p, Pipeline& ring,
     // The next piece's queries go to this stage, and no bulk copy comes before them.
     const int row = first_row + warp % 4 * 16;
     store<T>(outputs, p.value_scale, ring.tiles[at.stage].boxes[warp],
-             output_address(p, piece, row) + first_dim, p.rows - row);
+             output_address<Head>(p, piece, row) + first_dim, p.rows - row);
   } while (next_piece(p, piece));
 }
 

@@ -44,7 +44,7 @@ class KeyCopy {
     const uint32_t first = __shfl_sync(ptx::kAllLanes, slot.x, 0);
     const bool follows = is_in_pool(p, piece, slot) && slot.x == first + threadIdx.x % kBoxRows;
     if (!__all_sync(ptx::kAllLanes, follows && slot.x <= INT32_MAX)) {
-      latent_ = latent_address(p, piece, slot);
+      latent_ = latent_address<Head>(p, piece, slot);
       rows_ = piece.end - first_key - warp * kBoxRows;
       gather_half(ring, stage, warp, 0, latent_, latent_ + kRopeOffset, rows_);
     } else if (threadIdx.x % ptx::kWarpSize == 0) {
@@ -64,7 +64,7 @@ class KeyCopy {
   }
 
  private:
-  static constexpr int kRopeOffset = kLatentDim * sizeof(uint16_t);
+  static constexpr int kRopeOffset = Head::kValueDim * sizeof(uint16_t);
   int rows_ = 0;
   uintptr_t latent_ = 0;  // of this lane's row, while half of a gather is left
 };

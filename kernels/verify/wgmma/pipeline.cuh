@@ -4,11 +4,15 @@
 
 #include <cstddef>
 
+#include "../geometry.cuh"
 #include "../params.cuh"
 #include "../warp.cuh"
 #include "ptx.cuh"
 
 namespace ddtree::verify::wgmma {
+
+// This path has one geometry: its MMAs span half of a value, and its weights fill the rope's panel.
+using Head = Mla;
 
 constexpr int kBlockRows = 64;
 constexpr int kTileKeys = 64;  // an MMA of fewer keys takes as long
@@ -17,18 +21,19 @@ constexpr int kAccumulatorThreads = 2 * ptx::kWarpgroupThreads;
 constexpr int kAttendThreads = kAccumulatorThreads + ptx::kWarpgroupThreads;
 
 // An MMA takes a step of 16 dimensions. The scorer's registers hold the queries of all but these.
-constexpr int kSteps = kKeyDim / 16;
+constexpr int kSteps = Head::kKeyDim / 16;
 constexpr int kSharedSteps = 5;
 
 // Eight rows, cut into panels of 64 dimensions, with the 128-byte swizzle that MMAs undo.
 constexpr int kBoxRows = 8;
 constexpr int kPanelDims = 64, kPanelChunks = 8;
-constexpr int kPanels = kKeyDim / kPanelDims;
+constexpr int kPanels = Head::kKeyDim / kPanelDims;
 using Panel = uint4[kBoxRows][kPanelChunks];
 using Box = Panel[kPanels];
 
 // A tile's weights take the place of its rope, which the accumulators do not need.
-constexpr int kWeightsPanel = kLatentDim / kPanelDims;
+constexpr int kWeightsPanel = Head::kValueDim / kPanelDims;
+static_assert(Head::kRopeDim == kPanelDims && kTileKeys == kPanelDims);
 
 struct alignas(1024) Tile {
   Box boxes[kTileKeys / kBoxRows];
