@@ -6,20 +6,24 @@ BIN := .venv/bin
 NEWEST := .venv/sglang-1.0.1
 ON_NEWEST := PYTHONPATH=$(CURDIR)/$(NEWEST) SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK=1
 PYTEST := $(BIN)/python -m pytest
-# These meet no SGLang, or take minutes to repeat what the servers' tests show.
-ON_ONE_RELEASE := allreduce_contest bench build cli governor_policy gqa grammar_walk kernel \
-	memory_estimate plan tree tuning verify_attention verify_simulated
-ON_EACH_RELEASE := $(ON_ONE_RELEASE:%=--ignore tests/test_%.py)
+# These meet SGLang, so they run on each release.
+ON_EACH_RELEASE := tests/startup tests/server
+# These compile for every architecture, or run whole benchmarks.
+SLOW_OPS := build tuning verify_simulated
 
-.PHONY: demo test test-once test-oldest test-newest rehearsal lint kernels
+.PHONY: demo test test-all test-once test-oldest test-newest rehearsal drift lint kernels
 
 demo: .venv/installed
 	$(BIN)/sglang-ddtree demo
 
-test: test-oldest test-newest test-once
+test: .venv/installed
+	$(PYTEST) tests/unit tests/ops $(SLOW_OPS:%=--ignore tests/ops/test_%.py) tests/tools/test_docs.py
+	$(PYTEST) tests/server -k "[ddtree] or [dflash] or test_released"
+
+test-all: test-oldest test-newest test-once
 
 test-once: .venv/installed
-	$(PYTEST) $(ON_ONE_RELEASE:%=tests/test_%.py)
+	$(PYTEST) tests/unit tests/ops tests/tools
 
 test-oldest: .venv/installed
 	$(PYTEST) $(ON_EACH_RELEASE)
@@ -30,9 +34,9 @@ test-newest: $(NEWEST)/installed
 
 # The shipped Kimi configs, with all of their ranks on one idle GPU of 80 GB or more.
 rehearsal: $(NEWEST)/installed
-	$(BIN)/python -c "from bench import machine; machine.require_gpu()"
-	$(PYTEST) -s tests/test_prefill.py tests/test_rehearsal.py
-	$(ON_NEWEST) $(PYTEST) -s tests/test_prefill.py tests/test_rehearsal.py
+	$(BIN)/python -c "from bench.lib import machine; machine.require_gpu()"
+	$(PYTEST) -s tests/server/test_prefill.py tests/server/test_rehearsal.py
+	$(ON_NEWEST) $(PYTEST) -s tests/server/test_prefill.py tests/server/test_rehearsal.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

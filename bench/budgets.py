@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python benc
 
 import openai
 
-from bench import budget_report, machine
+from bench.lib import budget_report, machine
 from sglang_ddtree.cli import chat
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.launch.server import Server

@@ -18,8 +18,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python benc
 
 import torch
 
-from bench import machine
-from bench.contest_rules import AIMS, AWKWARD, Candidate, Comparison
+from bench.lib import machine
+from bench.lib.contest_rules import AIMS, AWKWARD, Candidate, Comparison
 from sglang_ddtree import paths
 from sglang_ddtree.cli import build
 from sglang_ddtree.errors import CommandError

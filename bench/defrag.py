@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python benc
 
 import torch
 
-from bench import defrag_pool, defrag_server, machine, stand_in, stand_in_plugin
+from bench.lib import defrag_pool, defrag_server, machine, stand_in, stand_in_plugin
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.measure.timing import Roofline
 

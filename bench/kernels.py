@@ -11,7 +11,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python benc
 
 import torch
 
-from bench import kernel_report, machine, tree_kernels
+from bench.lib import kernel_report, machine, tree_kernels
 from sglang_ddtree.measure.contenders import (
     OURS,
     OURS_ON_MMA,

@@ -18,8 +18,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python benc
 
 import aiohttp
 
-from bench import machine, prompt_files, serving_report, stand_in, users
-from bench.endpoint import Endpoint
+from bench.lib import machine, prompt_files, serving_report, stand_in, users
+from bench.lib.endpoint import Endpoint
 from sglang_ddtree import paths
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.launch.server import Server

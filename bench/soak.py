@@ -17,8 +17,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python benc
 import aiohttp
 import psutil
 
-from bench import defrag_plugin, machine, plugins, soak_requests
-from bench.soak_requests import Request
+from bench.lib import defrag_plugin, machine, plugins, soak_requests
+from bench.lib.soak_requests import Request
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.launch.server import Server
 

@@ -13,7 +13,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python bench/steps.py`
 
-from bench import machine, stand_in
+from bench.lib import machine, stand_in
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.launch.server import Server
 

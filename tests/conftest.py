@@ -9,17 +9,17 @@ import pytest
 import torch
 from filelock import FileLock
 
-from bench import machine
+from bench.lib import machine
 from sglang_ddtree.cli import chat
 from sglang_ddtree.ops.tuning import MMA, WGMMA
-from tests.cases import on_kernel_path
-from tests.models import TARGET
-from tests.servers import force
-from tests.setups import ON_GPU, SETUPS
+from tests.support.cases import on_kernel_path
+from tests.support.models import TARGET
+from tests.support.servers import force
+from tests.support.setups import ON_GPU, SETUPS
 
 
 def pytest_configure():
-    search_path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    search_path = [str(Path(__file__).parent / "support" / "site"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     if not ON_GPU:  # several processes share two cores, where waiting threads would spin
         os.environ["OMP_NUM_THREADS"] = "1"

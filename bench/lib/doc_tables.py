@@ -1,0 +1,155 @@
+"""The docs' generated tables, in Markdown, from the stored results and the table of features."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from bench.lib import budget_report, kernel_report
+from sglang_ddtree.settings.features import FEATURES, flag_of
+from sglang_ddtree.settings.ladder import AUTO
+from sglang_ddtree.settings.refusals import Part
+
+Results = dict[str, Any]
+
+# The servers of the headline's run, by the names that docs/load.md gives them in its command.
+_OURS, _FULL_DRAFTER = "ddtree", "full drafter"
+_STOCK = {
+    "flashinfer": "Stock `flashinfer`",
+    "flashinfer, DFLASH": "The same with DFLASH",
+    "triton": "Stock `triton`",
+}
+_KINDS = ("ddtree", "long", "eagle3", "plain")
+_NOT_RUN = "not yet run"
+
+
+def _table(header: Iterable[str], rows: Iterable[Iterable[object]], align: str = "--:") -> str:
+    first, *others = header
+    lines = [[first, *others], ["---", *[align] * len(others)], *rows]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def _by_context(serving: Results, server: str, width: int | None = None) -> dict[int, Results]:
+    own = (row for row in serving["rows"] if (row["server"], row["width"]) == (server, width))
+    return {row["context"]: row for row in own}
+
+
+def _context(tokens: int) -> str:
+    return str(tokens) if tokens < 1024 else f"{tokens // 1024}k"
+
+
+def _headline(serving: Results) -> str:
+    rows = []
+    for context, ours in _by_context(serving, _OURS, AUTO).items():
+        rate = ours["tokens_per_second"]
+        stock = [_by_context(serving, name)[context]["tokens_per_second"] for name in _STOCK]
+        shown = (f"{each:.0f}" for each in (rate, *stock))
+        rows.append([_context(context), *shown, f"**{rate / max(stock):.2f}x**"])
+    return _table(["Context", "DDTREE", *_STOCK.values(), "Against the best stock"], rows)
+
+
+def _drafter_steps(serving: Results) -> str:
+    rows = []
+    for context in _by_context(serving, _OURS, 8):
+        at_width_8 = (_by_context(serving, name, 8)[context] for name in (_OURS, _FULL_DRAFTER))
+        sliding, full = (
+            1e3 * row["tokens_per_step"] / row["tokens_per_second"] for row in at_width_8
+        )
+        rows.append([_context(context), f"{sliding:.1f}", f"{full:.1f}", f"{sliding / full:.2f}x"])
+    return _table(["Context", "Five sliding layers and a full one", "Six full ones", "Ratio"], rows)
+
+
+def plot_contexts(serving: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for name, width in ((_OURS, AUTO), *((name, None) for name in _STOCK)):
+        rows = _by_context(serving, name, width)
+        rates = [row["tokens_per_second"] for row in rows.values()]
+        axes.plot(
+            [*map(_context, rows)],
+            rates,
+            "o-",
+            label=f"stock {name}" if name in _STOCK else "DDTREE",
+        )
+    axes.set(xlabel="context, tokens", ylabel="tok/s, one user", ylim=(0, None))
+    axes.set_title(f"Kimi rank stand-in, simulated acceptance, on an {serving['gpu']}")
+    axes.legend(fontsize="small", loc="lower left")
+    figure.savefig(path, dpi=90)
+
+
+def _answers(figures: Results, kind: str) -> str:
+    if (by_width := figures.get(f"kimi-{kind}")) is None:
+        return _NOT_RUN
+    verdicts = Counter[str]()
+    for found in by_width.values():
+        verdicts += Counter(found["greedy"]) + Counter(found["constrained"])
+    return ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
+
+
+def _rehearsal(by_release: dict[str, Results]) -> str:
+    def row(name: str, cell: Any) -> list[str]:
+        return [name, *map(cell, by_release.values())]
+
+    rows = [
+        row(f"`{kind}`, two ranks", lambda own, kind=kind: _answers(own, kind)) for kind in _KINDS
+    ]
+    eight = "kimi-eight-ranks"
+    rows.append(row("`ddtree`, eight ranks", lambda own: "answers" if eight in own else _NOT_RUN))
+    return _table(["Config", *(f"SGLang {release}" for release in by_release)], rows, "---")
+
+
+def _prefill(figures: Results) -> str:
+    names = [name for name in figures if name.startswith(("chunked prefix", "one shot", "200,000"))]
+    rows = ([name.capitalize(), f"{figures[name]:.3f}"] for name in names)
+    return _table(["Prefill", "Mean gap to Triton's logprobs"], rows)
+
+
+def _memory(memory: Results) -> str:
+    sizes = {
+        **{f"Estimated: {part}": size for part, size in memory["estimate"].items() if size},
+        "**Estimated in all**": sum(memory["estimate"].values()),
+        "Measured after start-up": memory["after_start"],
+        "**Measured at the peak**": memory["peak"],
+    }
+    return _table(
+        ["Outside the pool", "GB"], ([name, f"{b / 1e9:.2f}"] for name, b in sizes.items())
+    )
+
+
+def _features() -> str:
+    rows = (
+        [
+            f"{feature.what[0].upper()}{feature.what[1:]}: "
+            + ", ".join(f"`{flag_of(field)}`" for field in feature.fields),
+            *("no" if part in feature.refused_by else "" for part in Part),
+            feature.why,
+        ]
+        for feature in FEATURES
+    )
+    return _table(["Feature", "Backend", "DDTREE", "Governor", "Defrag", "Why"], rows, "---")
+
+
+def tables(results: dict[str, Results]) -> dict[str, str]:
+    """Each generated block's text by its name, for the results that exist."""
+    made = {"features": _features()}
+    if serving := results.get("serving"):
+        made |= {"headline": _headline(serving), "drafter-steps": _drafter_steps(serving)}
+    if kernels := results.get("kernels"):
+        names = kernels["contenders"]
+        rows = (kernel_report.table_row(row, names) for row in kernels["rows"])
+        made["kernels"] = "\n".join([kernel_report.table_header(names), *rows, ""])
+    if budgets := results.get("budgets"):
+        made["budgets"] = budget_report.markdown(budgets).partition("\n\n")[2]
+    rehearsals = {
+        found["versions"]["sglang"]: found["figures"]
+        for name, found in results.items()
+        if name.startswith("rehearsal")
+    }
+    if rehearsals:
+        oldest = next(iter(rehearsals.values()))
+        made |= {"rehearsal": _rehearsal(rehearsals), "prefill": _prefill(oldest)}
+        if "kimi-memory" in oldest:
+            made["memory"] = _memory(oldest["kimi-memory"])
+    return made

@@ -1,0 +1,1 @@
+"""Real servers, on each SGLang release."""

@@ -1,0 +1,157 @@
+"""The shipped Kimi configs, from their own YAML and env files, with all ranks on one card.
+
+The second rank's logits are perturbed throughout, so it must take the first one's tokens or hang.
+A CPU rehearses the flagship config alone, with dense MLPs in the place of INT4 experts.
+"""
+
+import re
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+from sglang_ddtree.cli import chat
+from sglang_ddtree.doctor import allreduce
+from sglang_ddtree.settings.ladder import AUTO, OFF
+from tests.support import kimi, models
+from tests.support.answers import GREEDY
+from tests.support.servers import assert_greedy, force, generate, governor_of, on, prompt_log_probs
+from tests.support.setups import ON_GPU
+
+PROMPTS = chat.held_out_prompts()[: None if ON_GPU else 2]
+NEW_TOKENS = 32 if ON_GPU else 12
+# Kimi's reasoning parser would hold a grammar back until the model had ended its reasoning.
+CONSTRAINED = {
+    "regex": r"    (return|if) self\.[a-z]{3}",
+    "chat_template_kwargs": {"thinking": False},
+}
+SAMPLED = {"temperature": 1.0, "top_p": 0.9, "top_k": 50, "presence_penalty": 0.3}
+
+_EVERY_KIND = on("kimi-ddtree", "kimi-long", "kimi-eagle3", "kimi-plain")
+
+
+def each_width(served):
+    """Forces each in turn, and then leaves the choice to the governor."""
+    if served.name == "kimi-plain":
+        yield OFF
+        return
+    for width in (*governor_of(served)["widths"], AUTO):
+        force(served, width)
+        yield width
+
+
+def ask_all(running, asks, tokens=NEW_TOKENS, with_runners_up=False):
+    """Sends pairs of a prompt and its options through the `openai` client, as many at once as the
+    flagship config speculates for."""
+
+    def ask(prompt, extras):
+        return chat.ask(running.client, prompt, tokens, with_runners_up, **extras)
+
+    with ThreadPoolExecutor(32) as pool:
+        return list(pool.map(ask, *zip(*asks, strict=True)))
+
+
+def verdicts(served, expected, answers):
+    """Two ranks round their halves of every sum to bf16, so a near-tie spans two steps of a
+    logit. With fp8, such a difference can also tip the rounding of a cached value."""
+    near_tie = chat.NEAR_TIE * (4 if served.setup.has_fp8 else 2) if ON_GPU else 0
+    pairs = zip(expected, answers, strict=True)
+    return Counter(chat.compare(one, answer.tokens, near_tie).value for one, answer in pairs)
+
+
+@_EVERY_KIND
+def test_it_starts_as_a_kimi_server_does(served):
+    info, settings = served.server.info(), served.server.call("/server_info")
+    assert (settings["tp_size"], settings["disable_overlap_schedule"]) == (2, False)
+    assert info["patches"]["first-rank-picks"]["state"] == "applied"
+    assert [finding.status for finding in allreduce.judge(info["allreduce"])] == ["ok", "ok"]
+    assert 0 < info["memory"]["estimate"]["slot tables"] < 1e9
+    log = served.server.log()
+    assert "NCCL_P2P_LEVEL is set by" in log and "type=KimiK25ForConditionalGeneration" in log
+    if ON_GPU:
+        assert "CompressedTensorsWNA16MarlinMoE" in log
+        assert info["attention"]["target"]["prefill"] == "flashinfer"
+
+
+@_EVERY_KIND
+def test_two_ranks_give_one_ranks_answers_at_every_width(served, start, record):
+    prompts = PROMPTS if served.name == "kimi-ddtree" else PROMPTS[:12]
+    constrained = [(prompt, CONSTRAINED) for prompt in prompts[:4]]
+    asks, split = constrained + [(prompt, {}) for prompt in prompts], len(constrained)
+    expected = ask_all(start(*served.setup.peers), asks, with_runners_up=True)
+    found = {}
+    for width in each_width(served):
+        answers = ask_all(served, asks)
+        found[width] = {
+            "constrained": verdicts(served, expected[:split], answers[:split]),
+            "greedy": verdicts(served, expected[split:], answers[split:]),
+            "tokens_per_step": chat.tokens_per_step(answers[split:]),
+        }
+        assert "different" not in found[width]["greedy"] + found[width]["constrained"], found
+        assert all(re.fullmatch(CONSTRAINED["regex"], answer.text) for answer in answers[:split])
+        for prompt, answer in zip(prompts[:4], answers[split:], strict=False):
+            assert_greedy(served, prompt, answer.tokens)
+    record(served.name, found)
+    assert found[max(found)]["tokens_per_step"] >= served.setup.least_tokens_per_step
+
+
+@_EVERY_KIND
+def test_sampled_requests_finish_though_the_ranks_logits_differ(served):
+    free = [(prompt, {**SAMPLED, "ignore_eos": True}) for prompt in PROMPTS[:8]]
+    for _ in each_width(served):
+        *answers, obedient = ask_all(served, [*free, (PROMPTS[0], SAMPLED | CONSTRAINED)], 12)
+        assert [len(answer.tokens) for answer in answers] == [12] * len(free)
+        assert re.match("    (ret|if )", obedient.text)
+
+
+@_EVERY_KIND
+def test_int4_experts_on_two_ranks_give_float32s_logprobs(served, record):
+    prompt = models.python_tokens(1000 if ON_GPU else 100)
+    (found,) = prompt_log_probs(served, [prompt])
+    gap = float((found - models.prompt_log_probs(served.model, prompt)).abs().mean())
+    record(f"{served.name}, gap to float32", gap)
+    assert gap < served.setup.mean_rounding
+
+
+@on("kimi-eight-ranks")
+def test_eight_ranks_of_kimis_shapes_answer(served, record):
+    force(served)
+    answer = chat.ask(served.client, "def main():", 3, ignore_eos=True)
+    record(served.name, {"tokens": len(answer.tokens), "steps": answer.steps})
+    assert len(answer.tokens) == 3 and all(0 <= token < kimi.VOCAB for token in answer.tokens)
+    assert served.server.call("/server_info")["tp_size"] == 8
+
+
+@on("kimi-memory")
+def test_the_flagship_survives_its_largest_loads_in_an_rtx_pro_6000s_memory(served, record):
+    """Every request takes what it can: penalties, a bias, sampling and logprobs."""
+    heavy = {**SAMPLED, "frequency_penalty": 0.1, "repetition_penalty": 1.1, "min_new_tokens": 4}
+    heavy.update(logit_bias={"7": 1.0}, ignore_eos=True)
+
+    def users(count, tokens):
+        asked = {**heavy, "max_new_tokens": tokens}
+        return generate(served, [([2 + user] * 16, asked) for user in range(count)])
+
+    def running():
+        return served.server.call("/v1/loads")["loads"][0]["num_running_reqs"]
+
+    force(served)
+    governor, settings = governor_of(served), served.server.call("/server_info")
+    widest, chunk = governor["widths"][-1], settings["chunked_prefill_size"]
+    most = settings["max_running_requests"] - 4  # with fewer places free, SGLang admits no prompt
+    with ThreadPoolExecutor(1) as pool:
+        for count in (governor["max_batch"], most):
+            batch = pool.submit(users, count, 100)
+            while running() < count and not batch.done():
+                time.sleep(0.05)
+            assert not batch.done(), batch.result()
+            prompt = [1000 + count] * (6 * chunk)  # the last chunks have a prefix of several
+            (scored,) = prompt_log_probs(served, [prompt], len(prompt) - chunk)
+            assert len(scored) == chunk - 1
+            assert [len(reply.tokens) for reply in batch.result()] == [100] * count
+    assert governor_of(served)["seconds"][str(widest)] > 0
+    generate(served, [([5] * 16, {**GREEDY, "max_new_tokens": 2})])
+
+    memory = served.server.info()["memory"]
+    held = {"spare": kimi.SPARE_BYTES, "pool_tokens": settings["max_total_num_tokens"]}
+    record(served.name, {**memory, **held, "widest": widest, "batch": governor["max_batch"]})
+    assert memory["peak"] <= sum(memory["estimate"].values())

@@ -1,0 +1,1 @@
+"""Flags, refusals, configs and the doctor, on each SGLang release."""

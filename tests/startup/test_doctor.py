@@ -1,0 +1,106 @@
+"""`sglang-ddtree doctor`."""
+
+import json
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from sglang_ddtree.cli import doctor, main
+from sglang_ddtree.compat import release
+from sglang_ddtree.doctor import allreduce, hardware, kernels
+from sglang_ddtree.launch import gpus
+from sglang_ddtree.measure.problem import Shape
+from tests.support.setups import ON_GPU
+from tests.tools.test_cli import COMMAND
+
+
+def test_it_passes_on_this_machine_and_says_what_it_could_not_check():
+    done = subprocess.run([*COMMAND, "doctor", "--json"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    found = {finding["name"]: finding for finding in json.loads(done.stdout)["findings"]}
+    assert found["versions"]["data"]["sglang"] in found["versions"]["summary"]
+    assert found["patch kimi-drafting"]["data"] == {"state": "already upstream"}
+    for name in ("GPUs", "tree kernels", "verify kernel, width 9" if ON_GPU else "verify kernel"):
+        assert found[name]["status"] == ("ok" if ON_GPU else "skipped")
+        assert ON_GPU or "torch sees no GPU" in found[name]["summary"]
+
+
+def test_a_failure_names_its_remedy_and_stops_no_other_check(monkeypatch, capsys):
+    monkeypatch.setattr(
+        doctor, "_CHECKS", ("software.versions", "hardware.gpus", "software.plugin")
+    )
+    monkeypatch.setattr(release, "version", lambda name: "0.5.24")
+    monkeypatch.setattr(hardware, "gpu_count", lambda: 1 / 0)
+    monkeypatch.setenv("SGLANG_PLUGINS", "another")
+    assert main(["doctor"]) == 1
+    shown = capsys.readouterr().out
+    assert shown.count("FAILED") == shown.count("Remedy:") == 3
+    assert "pip install sglang==" in shown and "Add ddtree to it" in shown
+
+
+def test_gpus_that_cannot_reach_one_another_fail(monkeypatch):
+    card = SimpleNamespace(name="RTX PRO 6000", major=12, minor=0, total_memory=96 * 2**30)
+    monkeypatch.setattr(hardware, "gpu_count", lambda: 8)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda a, b: a // 4 == b // 4)
+    (cards,), (peers,) = hardware.gpus(), hardware.peer_access()
+    assert (cards.status, cards.summary) == ("ok", "8x RTX PRO 6000, sm_120, 96 GiB")
+    assert peers.summary.startswith("32 of 56 pairs") and "IOMMU" in peers.remedy
+
+
+def test_it_reports_the_driver_the_links_and_peer_atomics(monkeypatch):
+    def nvidia_smi(query, style):
+        return "575.57\n" * 2 if "driver" in query else "0, 1, 5, 16, 16\n1, 5, 5, 8, 16\n"
+
+    monkeypatch.setattr(hardware, "_nvidia_smi", nvidia_smi)
+    monkeypatch.setattr(hardware, "gpu_count", lambda: 2)
+    monkeypatch.setattr(gpus, "gpu_count", lambda: 2)
+    monkeypatch.setattr(gpus, "has_native_atomics", lambda *pair: False)
+    (driver,), (links,), (atomics,) = (
+        hardware.driver(),
+        hardware.pcie_links(),
+        hardware.peer_atomics(),
+    )
+    assert driver.summary == "575.57" and "580 or later" in driver.remedy
+    assert links.summary.splitlines()[::2] == [
+        "1 of 2 cards have fewer lanes than they could",
+        "GPU 1: 8 of 16 lanes, generation 5 of 5",
+    ]
+    assert (atomics.status, atomics.data) == ("ok", {"native": False})
+    assert atomics.summary.startswith("2 of 2 pairs")
+
+
+@pytest.mark.parametrize(("named", "status"), [("LL,LL128,Simple", "failed"), ("^LL128", "ok")])
+def test_a_forced_ll128_fails(named, status, monkeypatch):
+    monkeypatch.setenv("NCCL_PROTO", named)
+    assert [finding.status for finding in hardware.nccl_protocols()] == [status]
+
+
+@pytest.mark.parametrize(
+    ("error", "triton", "remedy"),
+    [
+        (2e-3, {"us": 500.0, "accurate": True}, None),
+        (2e-3, {"failure": "out of shared memory"}, None),
+        (2e-3, {"us": 40.0, "accurate": True}, "other programs"),
+        (0.5, {"us": 500.0, "accurate": True}, "--attention-backend triton"),
+    ],
+)
+def test_a_kernel_must_be_right_and_ahead_of_triton(error, triton, remedy):
+    ours = {"us": 50.0, "error": error, "accurate": error < 1e-2}
+    finding = kernels.judge(Shape(1, 8, 9, 32_768), ours, triton, floor_us=25)
+    assert "50% of the roofline" in finding.summary
+    assert remedy in finding.remedy if remedy else finding.status == "ok"
+
+
+def test_a_wrong_all_reduce_path_fails_with_its_flag():
+    row = {
+        "tokens": 1,
+        "nccl": 30.0,
+        "torch_symm_mem": "wrong",
+        "pcie_ipc": "declined",
+        "used": "nccl",
+    }
+    (finding,) = allreduce.judge({"plain": [row]})
+    assert finding.remedy.endswith("serve with --disable-torch-symm-mem.")

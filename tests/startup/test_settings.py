@@ -1,0 +1,106 @@
+"""The options object, and how a refusal reads."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from sglang_ddtree import paths
+from sglang_ddtree.errors import UnsupportedError
+from sglang_ddtree.launch import configs
+from sglang_ddtree.settings import Options
+from sglang_ddtree.settings.options import ladder_of
+from tests.support import warm
+from tests.support.models import TARGET
+from tests.support.setups import ON_GPU
+
+DRAFTER = paths.MODELS / "dflash"
+
+
+def config(name):
+    return f"--config {configs.find_config(name)} --speculative-draft-model-path {DRAFTER}"
+
+
+def test_a_refusal_lists_every_conflict_with_no_traceback():
+    flags = ["--enable-hierarchical-cache", "--enable-mixed-chunk", "--dcp-size", "2"]
+    done = warm.run([sys.executable, "-m", "sglang_ddtree.cli", "serve", "demo-ddtree", *flags])
+    assert done.returncode != 0 and "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-4:] == [
+        "The ddtree backend does not support decode context parallelism (--dcp-size 2). Leave that "
+        "flag out.",
+        "DDTREE and --ddtree-governor auto do not support the hierarchical cache "
+        "(--enable-hierarchical-cache). Leave that flag out.",
+        "DDTREE and --ddtree-governor auto do not support decoding inside prefill batches "
+        "(--enable-mixed-chunk). Leave that flag out.",
+        "Or add: --attention-backend triton --speculative-algorithm DFLASH --ddtree-governor off",
+    ]
+
+
+@pytest.mark.parametrize("name", ["demo-ddtree", "kimi-k2.6-ddtree"])
+@pytest.mark.parametrize(
+    "flag", ["--enable-hierarchical-cache", "--enable-mixed-chunk", "--ddtree-governor-max-batch 0"]
+)
+def test_following_the_remedy_ends_the_refusal(resolve, name, flag):
+    with pytest.raises(UnsupportedError) as refusal:
+        resolve(f"{config(name)} {flag}")
+    remedy = str(refusal.value).rpartition("Or add: ")[2]
+    assert resolve(f"{config(name)} {flag} {remedy}").attention_backend == "ddtree"
+    assert ladder_of(resolve.server_args) is None
+
+
+def test_the_budget_needs_ddtree_but_a_configs_does_not_bar_another_algorithm(resolve, capfd):
+    with pytest.raises(UnsupportedError, match="budget needs --speculative-algorithm DDTREE"):
+        resolve("--speculative-ddtree-budget 8")
+    args = resolve(f"{config('demo-ddtree')} --speculative-algorithm DFLASH")
+    assert args.speculative_num_draft_tokens == 8
+    assert "--speculative-ddtree-budget has no effect" in capfd.readouterr().err
+
+
+_ENGINE = """
+import json, sys
+from sglang_ddtree.compat.cpu import environment
+from sglang_ddtree.settings import Options
+
+if __name__ == "__main__":
+    settings = json.loads(sys.argv[1])
+    if settings["device"] == "cpu":
+        environment.prepare()
+    import sglang
+    from sglang.srt.server_args import ServerArgs
+
+    options = Options(governor=True, governor_max_batch=3, defrag=True)
+    engine = sglang.Engine(server_args=options.attach(ServerArgs(**settings)))
+    ours = engine.get_server_info()["internal_states"][0]["ddtree"]
+    reply = engine.generate("def main():", {"max_new_tokens": 4, "ignore_eos": True})
+    print("FOUND", ours["governor"]["max_batch"], "defrag" in ours, len(reply["output_ids"]))
+    engine.shutdown()
+"""
+
+
+def test_an_engine_takes_the_options(tmp_path):
+    (script := tmp_path / "engine.py").write_text(_ENGINE)
+    settings = {
+        "model_path": str(TARGET),
+        "speculative_algorithm": "DDTREE",
+        "speculative_draft_model_path": str(DRAFTER),
+        "max_total_tokens": 1024,
+        "max_running_requests": 4,
+        **({"device": "cuda"} if ON_GPU else {"device": "cpu", "dtype": "float32"}),
+    }
+    loopback = {
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (tmp_path / "rendezvous").as_uri(),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    command = [sys.executable, script, json.dumps(settings)]
+    done = subprocess.run(command, env={**os.environ, **loopback}, capture_output=True, text=True)
+    assert "FOUND 3 True 4" in done.stdout, done.stderr[-3000:]
+
+
+def test_options_are_named_and_frozen():
+    with pytest.raises(TypeError):
+        Options(True)
+    with pytest.raises(AttributeError):
+        Options().governor = True

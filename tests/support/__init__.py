@@ -1,0 +1,1 @@
+"""What the tests share: servers, models, rigging and the kernels' simulator."""

@@ -1,0 +1,24 @@
+# Kimi K2.6 on 8x RTX PRO 6000, with DDTREE.
+# It has not run on that hardware. Estimated KV capacity: 115k to 175k tokens, at 73,344 B each
+# with the drafter's six layers, beside about 1.4 GB of its weights on every card.
+model-path: moonshotai/Kimi-K2.6
+trust-remote-code: true  # for its tokenizer and image processor
+reasoning-parser: kimi_k2
+tool-call-parser: kimi_k2
+device: cuda
+tp-size: 8
+attention-backend: ddtree
+
+mem-fraction-static: 0.92  # leaves room for fusion's 1.9 GB of buffers
+cuda-graph-max-bs-decode: 64  # a row of logits takes 655 kB
+chunked-prefill-size: 8192  # bounds the activations
+disable-prefill-cuda-graph: true  # their memory is worth more as KV
+
+# Each path is checked and timed at start-up, and used only where it is right and fastest.
+enable-torch-symm-mem: true
+flashinfer-allreduce-fusion-backend: trtllm  # the only one that needs no multicast
+
+speculative-algorithm: DDTREE
+speculative-draft-model-path: nvidia/Kimi-K2.6-DFlash  # z-lab/Kimi-K2.6-DFlash is gated
+speculative-ddtree-budget: 16  # a wider tree wakes half of the experts, and grows every all-reduce
+ddtree-governor: auto

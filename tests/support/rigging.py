@@ -1,0 +1,181 @@
+"""An SGLang plugin with which a request dictates its trees or widths, or biases acceptance.
+
+Without it, a test could only hope that the drafter puts a stop or a page edge inside a run.
+"""
+
+import dataclasses
+import json
+import os
+import sys
+import time
+from types import SimpleNamespace
+
+import torch
+
+from tests.support.cases import tree_mask
+
+UNUSED_TOKEN = 5  # the drafter's mask, which the target never picks
+# Settings that put a CPU server on a GPU's code paths.
+SIMULATED_GRAPHS = {"RIGGING_GRAPHS": str(not torch.cuda.is_available())}
+INTERPRETED_TRITON = {"RIGGING_TRITON": str(not torch.cuda.is_available())}
+SLOW_RANK = {"RIGGING_SLOW_RANK": "True"}
+OLD_KIMI = {"RIGGING_OLD_KIMI": "True"}  # as before SGLang let a drafter into Kimi's wrapper
+
+_coasted = 0
+
+
+def dictate(trees):
+    """`custom_params` for trees, given as tokens and parents below the root, by how many tokens
+    of the answer come before their children. Other steps keep the drafter's own."""
+    return {"trees": json.dumps(trees)}
+
+
+def two_chains(answer, depth, steps=None):
+    """Trees with a decoy chain on the odd nodes and the answer on the even ones.
+
+    At depth 2 their parents are [-1, 0, 0, 1, 2]. The decoy differs only in its first token.
+    """
+    trees = {}
+    for done in range(1, steps or len(answer)):
+        right = answer[done : done + depth]
+        decoy = [right[0] ^ 1, *right[1:]]
+        tokens = [token for pair in zip(decoy, right, strict=True) for token in pair]
+        trees[done] = tokens, [max(node - 1, 0) for node in range(len(tokens))]
+    return trees
+
+
+def register():
+    from sglang_ddtree.compat import hooks
+    from tests.support.simulation import graphs
+
+    def rig_worker(original):
+        original()
+        worker = "sglang_ddtree.speculation.worker.DDTreeWorker"
+        source = "sglang_ddtree.speculation.sources.dflash.DFlashSource"
+        hooks.wrap(f"{source}.draft_trees", _dictate_trees)
+        hooks.wrap(f"{worker}.pick", _bias_picks)
+        if os.environ.get("RIGGING_GRAPHS") == "True":
+            graphs.install()
+        if os.environ.get("RIGGING_TRITON") == "True":
+            _use_triton_as_on_a_gpu()
+
+    def rig_governor(original, ladder):
+        original(ladder)
+        hooks.wrap(f"{governor}.governor.Governor._choose", _dictate_widths)
+        hooks.wrap(f"{governor}.policy.Policy.observe", _skew_timings)
+        hooks.wrap("sglang_ddtree.speculation.steps.replay.DecodeReplay.step", _count_coasting)
+        hooks.show_in_server_info("coasted", lambda: _coasted)
+
+    if "RIGGING_OLD_KIMI" in os.environ and "sglang.srt.managers.scheduler" in sys.modules:
+        hooks.wrap("sglang_ddtree.patches.selection.apply_wanted", _remove_kimis_methods)
+    if "RIGGING_SLOW_RANK" in os.environ and "sglang.srt.managers.scheduler" in sys.modules:
+        hooks.wrap("sglang.srt.managers.scheduler.Scheduler.run_event_loop", _compare_ranks)
+    governor = "sglang_ddtree.speculation.governor"
+    hooks.wrap("sglang_ddtree.speculation.scheduling.install_hooks", rig_worker)
+    hooks.wrap("sglang_ddtree.ranks._start_governor", rig_governor)
+
+
+def _remove_kimis_methods(original, *args):
+    from sglang.srt.models.kimi_k25 import KimiK25ForConditionalGeneration
+
+    from sglang_ddtree.patches import kimi_drafting
+
+    for name in kimi_drafting.METHODS:
+        delattr(KimiK25ForConditionalGeneration, name)
+    return original(*args)
+
+
+def _compare_ranks(original, scheduler):
+    """The second rank plans its repairs late. /server_info shows each rank's slots."""
+    from sglang_ddtree.compat import hooks
+
+    def plan_late(plan, *args):
+        time.sleep(0.1 * torch.distributed.get_rank())
+        return plan(*args)
+
+    def slots_by_rank():
+        own = (
+            scheduler.req_to_token_pool.req_to_token,
+            scheduler.token_to_kv_pool_allocator.free_pages,
+        )
+        digests = [None, None]
+        digest = hash(tuple(torch.cat([part.flatten() for part in own]).tolist()))
+        torch.distributed.all_gather_object(digests, str(digest), scheduler.tp_cpu_group)
+        return digests
+
+    hooks.wrap("sglang_ddtree.defrag.layout.plan", plan_late)
+    hooks.show_in_server_info("slots_by_rank", slots_by_rank)
+    original(scheduler)
+
+
+def _use_triton_as_on_a_gpu():
+    from sglang.srt.layers.attention import verify_mask
+
+    from sglang_ddtree.compat import hooks
+
+    def choose_backend(original, runner):
+        on_gpu = SimpleNamespace(**{**vars(runner), "device": "cuda"})
+        return original(runner if runner.is_draft_worker else on_gpu)  # a drafter takes minutes
+
+    def use_large_tiles(original, *args, **kwargs):
+        *widths, _, _, warps = original(*args, **kwargs)
+        return *widths, 512, 256, warps  # the interpreter's time goes with their count
+
+    kernel = "sglang.kernels.ops.attention.extend_attention"
+    hooks.wrap(f"{kernel}._get_block_sizes_for_extend_attention", use_large_tiles)
+    hooks.wrap("sglang_ddtree.attention.factory._backend_class", choose_backend)
+    verify_mask.default_tree_mask_mode = lambda: verify_mask.TreeMaskMode.FULL_MASK
+
+
+def _asking_for(name, batch):
+    for row, request in enumerate(batch.reqs):
+        params = request.sampling_params.custom_params
+        if isinstance(params, dict) and (value := params.get(name)):
+            yield row, request, value
+
+
+def _dictate_trees(original, worker, batch, window):
+    tree = original(worker, batch, window)
+    for row, request, trees in _asking_for("trees", batch):
+        done = int(window.prefix_lens[row]) + 1 - len(request.origin_input_ids)
+        if dictated := json.loads(trees).get(str(done)):
+            tokens, parents = dictated
+            spare = tree.tokens.shape[1] - 1 - len(tokens)
+            parents = [-1, *parents, *[0] * spare]
+            tree.tokens[row, 1:] = torch.tensor(tokens + [UNUSED_TOKEN] * spare)
+            tree.parents[row] = torch.tensor(parents)
+            tree.mask[row] = tree_mask(parents)
+            tree.depths[row] = tree.mask[row].sum(-1) - 1
+    return tree
+
+
+def _dictate_widths(original, governor, batch, load):
+    """A request's `widths` are taken in turn, over and over, unless an older request has some."""
+    width, reason = original(governor, batch, load)
+    for _, request, widths in _asking_for("widths", batch):
+        request.rigged_steps = getattr(request, "rigged_steps", -1) + 1
+        return widths[request.rigged_steps % len(widths)], reason
+    return width, reason
+
+
+def _count_coasting(original, *args):
+    global _coasted
+    _coasted += 1
+    return original(*args)
+
+
+def _skew_timings(original, policy, now, sample):
+    """To the first of two ranks, drafting seems dear; to the second, its absence does."""
+    if torch.distributed.get_world_size() == 2:
+        seems_dear = (sample.width > 1) == (torch.distributed.get_rank() == 0)
+        sample = dataclasses.replace(sample, seconds=sample.seconds * (100 if seems_dear else 1))
+    original(policy, now, sample)
+
+
+def _bias_picks(original, worker, batch, logits):
+    """With this chance, the root accepts the likeliest draft whatever the target drew."""
+    picks = original(worker, batch, logits)
+    for row, _, chance in _asking_for("acceptance_bias", batch):
+        if torch.rand(()) < chance:
+            picks[row, 0] = worker._builder.trees(len(picks)).tokens[row, 1]
+    return picks

@@ -1,0 +1,346 @@
+"""The server set-ups under test. They run on the GPU if there is one, else on the CPU."""
+
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass, field, replace
+from unittest import mock
+
+import torch
+
+from bench.lib import defrag_plugin, plugins, sm120_plugin, stand_in, stand_in_plugin
+from sglang_ddtree.launch.server import Server
+from sglang_ddtree.names import ALWAYS_CONTEST
+from tests.support import faults, kimi, models, one_card, rigging, warm
+
+ON_GPU = torch.cuda.is_available()
+CONTEXT = 640
+ADMIN_KEY = "for-operators"
+_COMMON = f"--context-length {CONTEXT} --chunked-prefill-size 128 --max-total-tokens 8192"
+_CHAIN = "--speculative-eagle-topk 1 --speculative-num-steps 3 --speculative-num-draft-tokens 4"
+_PREFILL_GRAPHS = "--cuda-graph-backend-prefill breakable"  # SGLang's default
+_OWN_DRAFTER = "--speculative-algorithm STANDALONE"
+_PARSERS = "--reasoning-parser kimi_k2 --tool-call-parser kimi_k2"
+_SMALL_CHUNKS = {
+    "SGLANG_CHUNKED_PREFIX_CACHE_THRESHOLD": "64",
+    "SGLANG_MAX_KV_CHUNK_CAPACITY": "128",
+}
+_FP8 = "--kv-cache-dtype fp8_e4m3"
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: str
+    flags: str = ""
+    least_tokens_per_step: float = 1.0
+    prefill: str = "triton"  # on a GPU
+    write_model: object = None
+    write_drafter: object = None
+    env: dict = field(default_factory=dict)
+    needs: str | None = None  # "gpu" or "cpu"
+    general: bool = True  # else only the tests that name it use it
+    as_kimi: bool = False  # inside Kimi K2.5's wrapper
+    ranks: int = 1  # on a GPU they share the card
+    group: str = "small"  # on a GPU, a group's servers start together
+    peers: tuple = ()  # the set-ups that its tests compare it with
+    defrags: bool = False
+    governed: bool = False  # and forced to its widest, unless a test says otherwise
+
+    @property
+    def rounding(self):
+        """How far a logit may lie from transformers' in float32."""
+        return 1e-3 if not ON_GPU else 1.0 if self.has_fp8 else 0.3
+
+    @property
+    def mean_rounding(self):
+        """How far logprobs may lie from float32's on average. Rounding transformers' own weights
+        and activations to bf16 moves them by 0.015, and its KV to e4m3 as well by 0.035."""
+        return 1e-4 if not ON_GPU else 0.06 if self.has_fp8 else 0.03
+
+    @property
+    def has_fp8(self):
+        return "fp8" in self.flags or self.config.endswith("long")
+
+    @property
+    def uses_graphs(self):
+        return "--disable-decode-cuda-graph" not in self.flags
+
+    @property
+    def waits_each_step(self):
+        """SGLang itself waits for the GPU without overlap, and to copy pages for an EAGLE tree."""
+        is_tree = "eagle3" in self.config or _OWN_DRAFTER in self.flags
+        return (is_tree and "--page-size" in self.flags) or "--disable-overlap" in self.flags
+
+    def write(self, folder):
+        """Returns the flags that name the models, and the model that transformers judges by."""
+        model = self.write_model(folder / "target") if self.write_model else models.TARGET
+        flags = ["--model-path", str(model)]
+        if self.as_kimi:
+            int4 = folder / "int4"  # which a CPU cannot serve
+            source = int4 if ON_GPU and int4.exists() else model
+            flags = kimi.wrap(shutil.copytree(source, folder / "kimi"))
+        if self.write_drafter:
+            flags += ["--speculative-draft-model-path", str(self.write_drafter(folder / "drafter"))]
+        return flags, model
+
+    def overrides(self):
+        """Returns the flags and the plugins that a test adds to the config."""
+        flags = shlex.split(f"{_COMMON} --ddtree-governor {'auto' if self.governed else 'off'}")
+        loaded = [rigging] * (self.governed or self.config == "demo-ddtree")
+        if self.defrags:
+            return [*flags, "--ddtree-defrag", "auto"], [*loaded, defrag_plugin]
+        return flags, loaded
+
+    def start(self, folder):
+        (named, model), (flags, loaded) = self.write(folder), self.overrides()
+        flags += [*named, *shlex.split(self.flags), "--tp-size", str(self.ranks)]
+        flags += ["--admin-api-key", ADMIN_KEY]
+        env = {"HF_MODULES_CACHE": str(folder / "modules")}
+        if self.ranks > 1:
+            flags += one_card.FLAGS
+            loaded += [one_card] * ON_GPU
+            env.update(one_card.ENVIRONMENT if ON_GPU else {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"})
+        for plugin in (*loaded, faults, *[sm120_plugin] * ON_GPU):
+            env.update(plugins.environment(plugin.__name__, folder / "plugin"))
+        starter = subprocess if ON_GPU else warm.SUBPROCESS
+        with mock.patch("sglang_ddtree.launch.server.subprocess", starter):
+            return Server(self.config, *flags, env={**env, **self.env}), model
+
+
+@dataclass(frozen=True)
+class Shipped(Setup):
+    """A Kimi config as it is shipped, on sm_120's kernel paths, with small trained models."""
+
+    flags: str = "--max-total-tokens 65536"  # others need the card too
+    write_model: object = kimi.write_int4_target
+    as_kimi: bool = True
+    general: bool = False
+    needs: str | None = "gpu"
+    group: str = "rehearsal"
+
+    def overrides(self):
+        return [] if ON_GPU else ["--device", "cpu", "--dtype", "float32"], []
+
+    def start(self, folder):
+        env = {**sm120_plugin.ON_SM120S_PATHS, **self.env}
+        return Setup.start(replace(self, env=env), folder)
+
+
+@dataclass(frozen=True)
+class ShippedOnStandIn(Shipped):
+    """The same with random weights of Kimi's shapes."""
+
+    shape: stand_in.Shape = stand_in.Shape()
+
+    def write(self, folder):
+        stand_in.write(folder, self.shape)
+        drafter = ["--speculative-draft-model-path", str(folder / "dflash")]
+        return [*kimi.wrap(folder / "target"), *drafter, "--load-format", "dummy"], None
+
+    def overrides(self):
+        return [], [stand_in_plugin]
+
+
+def _prefilling(flags="", env=None, **fields):
+    """The long target, with FlashInfer as sm_120 has it."""
+    return Setup(
+        **{"config": "demo-plain", "group": "prefill", **fields},
+        flags=f"--context-length 4096 {flags}",
+        env={**sm120_plugin.ON_SM120S_PATHS, **(env or {})},
+        write_model=models.write_long_target,
+        needs="gpu",
+        general=False,
+    )
+
+
+def _long(flags="", **fields):
+    """DDTREE and the sliding drafter, with SGLang's default thresholds."""
+    limits = f"--context-length {models.LONG_CONTEXT} --max-total-tokens 210000"
+    return _prefilling(
+        f"{limits} --chunked-prefill-size 8192 --cuda-graph-bs-decode 1 {flags}",
+        config="demo-ddtree",
+        write_drafter=models.write_sliding_drafter,
+        **fields,
+    )
+
+
+def _on_two_ranks(kind, peer="kimi-one-rank", **fields):
+    env = {ALWAYS_CONTEST: "1", **faults.NOISY_RANK}
+    return Shipped(f"kimi-k2.6-{kind}", ranks=2, env=env, peers=(peer,), **fields)
+
+
+SETUPS = {
+    "reference": Setup("demo-plain", f"--disable-overlap-schedule {_PARSERS}"),
+    "plain": Setup("demo-plain", needs="gpu", defrags=True),
+    "eagle3-chain": Setup(
+        "demo-eagle3", _CHAIN, 1.8, env=rigging.OLD_KIMI, as_kimi=True, governed=True
+    ),
+    "eagle3-mla": Setup(
+        "demo-eagle3",
+        _CHAIN,
+        write_drafter=kimi.write_mla_drafter,
+        as_kimi=True,
+        governed=True,
+        general=False,
+    ),
+    "eagle3-tree": Setup("demo-eagle3", "", 2.2, governed=True, defrags=True),
+    "eagle3-paged-tree": Setup(
+        "demo-eagle3", "--page-size 16", 2.2, needs="gpu", governed=True, defrags=True
+    ),
+    "dflash": Setup("demo-dflash", "--enable-metrics", 2.0, governed=True, defrags=True),
+    # The target drafts for itself, 3 deep. SGLang hides the prompt's first token from a drafter,
+    # which costs a chain 0.3 of its 4 tokens a step; losing more means a fault in its attention.
+    "mla-drafter-paged-tree": Setup(
+        "demo-plain",
+        f"{_OWN_DRAFTER} --page-size 16 --speculative-eagle-topk 2 --speculative-num-steps 3 "
+        "--speculative-num-draft-tokens 11",
+        3.6,
+        write_drafter=models.write_target_as_drafter,
+    ),
+    "not-mla": Setup("demo-plain", write_model=models.write_qwen3),
+    "mla-drafter-chain": Setup(
+        "demo-plain",
+        f"{_OWN_DRAFTER} {_CHAIN} --dtype float16",
+        3.5,
+        write_drafter=models.write_target_as_drafter,
+        needs="gpu",
+    ),
+    "eager": Setup("demo-dflash", "--disable-decode-cuda-graph --page-size 64", 2.0, needs="gpu"),
+    "draft-window": Setup(
+        "demo-dflash", "--speculative-draft-window-size 64", 2.0, needs="gpu", governed=True
+    ),
+    "adaptive": Setup("demo-eagle3", f"{_CHAIN} --speculative-adaptive", 1.5, needs="gpu"),
+    "split-flags": Setup(
+        "demo-eagle3",
+        "--prefill-attention-backend triton",
+        2.2,
+        env={"SGLANG_ENABLE_OVERLAP_PLAN_STREAM": "1"},
+        governed=True,
+        needs="gpu",
+    ),
+    "prefill-graphs": Setup("demo-dflash", _PREFILL_GRAPHS, 2.0, needs="gpu"),
+    "wide-prefill-graphs": Setup(
+        "demo-eagle3",
+        _PREFILL_GRAPHS,
+        2.2,
+        "flashinfer",
+        models.write_wide_target,
+        needs="gpu",
+    ),
+    "wide-fp8": Setup(
+        "demo-dflash",
+        _FP8,
+        2.0,
+        "flashinfer",
+        models.write_wide_target,
+        env={"SGLANG_MAX_KV_CHUNK_CAPACITY": "256"},  # so that these prompts meet chunked prefixes
+        needs="gpu",
+    ),
+    "ddtree": Setup(
+        "demo-ddtree",
+        f"--page-size 16 --random-seed 0 --cuda-graph-bs-decode 1 4 8 {_PARSERS}",
+        3.0,
+        env=rigging.SIMULATED_GRAPHS,
+        governed=True,
+    ),
+    # The tree is narrower than the drafter's block.
+    "ddtree-tensor-parallel": Setup(
+        "demo-ddtree",
+        "--page-size 64 --speculative-ddtree-budget 6 --cuda-graph-bs-decode 4 "
+        f"--random-seed 0 {_PARSERS}",
+        2.0,
+        env={
+            **rigging.SIMULATED_GRAPHS,
+            **faults.NOISY_RANK,
+            **rigging.OLD_KIMI,
+            **rigging.SLOW_RANK,
+            ALWAYS_CONTEST: "1",
+        },
+        as_kimi=True,
+        ranks=2,
+        governed=True,
+        defrags=True,
+        general=False,
+    ),
+    "ddtree-small-pool": Setup(
+        "demo-ddtree",
+        "--max-total-tokens 128 --speculative-draft-window-size 32 --cuda-graph-bs-decode 2",
+        env=rigging.SIMULATED_GRAPHS,
+        general=False,
+        governed=True,
+        defrags=True,
+    ),
+    "ddtree-not-mla": Setup(
+        "demo-ddtree",
+        "--speculative-draft-window-size 64",
+        write_model=models.write_qwen3,
+        write_drafter=models.write_qwen3_drafter,
+        needs="gpu",
+        defrags=True,
+        governed=True,
+    ),
+    # It has no MLA either, and on a CPU it verifies on Triton's kernel in the interpreter.
+    "ddtree-images": Setup(
+        "demo-ddtree",
+        "--mm-attention-backend sdpa --speculative-ddtree-budget 256 --max-running-requests 2",
+        write_model=models.write_qwen3_vl,
+        write_drafter=models.write_qwen3_drafter,
+        env={**rigging.SIMULATED_GRAPHS, **rigging.INTERPRETED_TRITON},
+        general=False,
+    ),
+    "ddtree-eager": Setup(
+        "demo-ddtree", "--disable-decode-cuda-graph --page-size 64", 3.0, needs="gpu", governed=True
+    ),
+    "ddtree-wide-fp8": Setup(
+        "demo-ddtree",
+        f"{_FP8} {_PREFILL_GRAPHS}",
+        3.0,
+        "flashinfer",
+        models.write_wide_target,
+        needs="gpu",
+        defrags=True,
+    ),
+    # Both models' prefills would be Triton's over an fp8 pool, and the drafter has a window.
+    "eagle3-fp8": Setup(
+        "demo-eagle3", f"{_FP8} --speculative-draft-window-size 64", 2.2, "ddtree", needs="gpu"
+    ),
+    "chunked-prefix": _prefilling(env=_SMALL_CHUNKS, peers=("triton-prefill",)),
+    "chunked-prefix-unpatched": _prefilling(
+        env={**_SMALL_CHUNKS, **faults.UNPATCHED_MERGE}, peers=("triton-prefill",)
+    ),
+    "chunked-prefix-fp8": _prefilling(
+        _FP8, _SMALL_CHUNKS, peers=("triton-prefill", "one-shot-fp8")
+    ),
+    "one-shot-fp8": _prefilling(_FP8),
+    "long": _long(peers=("triton-prefill", "unsplit-drafter")),
+    "triton-prefill": _long("--prefill-attention-backend triton"),
+    "unsplit-drafter": _long("--speculative-draft-attention-backend triton"),
+    "kimi-one-rank": Shipped("kimi-k2.6-plain", needs=None),
+    "kimi-one-rank-fp8": Shipped("kimi-k2.6-plain", f"{Shipped.flags} {_FP8}"),
+    "kimi-ddtree": _on_two_ranks(
+        "ddtree", write_drafter=models.write_sliding_drafter, least_tokens_per_step=1.5, needs=None
+    ),
+    "kimi-long": _on_two_ranks(
+        "long",
+        "kimi-one-rank-fp8",
+        write_drafter=models.write_sliding_drafter,
+        least_tokens_per_step=1.5,
+    ),
+    "kimi-eagle3": _on_two_ranks("eagle3", write_drafter=kimi.write_mla_drafter),
+    "kimi-plain": _on_two_ranks("plain"),
+    # Eight ranks take a sixth of a second for each collective, so it has one graph a width.
+    "kimi-eight-ranks": ShippedOnStandIn(
+        "kimi-k2.6-ddtree",
+        "--max-total-tokens 8192 --cuda-graph-bs-decode 1",
+        shape=stand_in.Shape(layers=2, ranks=8, vocab=kimi.VOCAB),
+        ranks=8,
+        group="eight ranks",
+    ),
+    "kimi-memory": ShippedOnStandIn(
+        "kimi-k2.6-ddtree",
+        "",
+        shape=stand_in.Shape(vocab=kimi.VOCAB),
+        env={faults.SPARE_BYTES: str(kimi.SPARE_BYTES)},
+        group="a whole card",
+    ),
+}

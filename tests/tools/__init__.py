@@ -1,0 +1,1 @@
+"""The command, the benchmark scripts and the docs."""

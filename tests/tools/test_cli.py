@@ -1,0 +1,164 @@
+"""`sglang-ddtree serve` and `demo`, and the wheel that they ship in."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from sglang_ddtree import paths
+from sglang_ddtree.cli import chat, main, tree_view
+from sglang_ddtree.cli.chat import Agreement, Answer
+from sglang_ddtree.launch import configs
+from tests.support.cases import FORKED
+from tests.support.setups import ON_GPU
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-m", "sglang_ddtree.cli"]
+
+
+def test_serve_lists_its_configs(capsys):
+    assert main(["serve"]) == 0
+    names = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+    assert {"demo-plain", "demo-eagle3", "demo-dflash", "demo-ddtree"} <= set(names)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "neither a file nor a shipped config (deepseek-v3-h200, demo-ddtree"),
+        (b"", "must hold SGLang flags"),
+        (b"- a list", "must hold SGLang flags"),
+        (b"port: [", "line 1"),
+        (b"port: \xff", "as UTF-8 YAML"),
+    ],
+)
+def test_a_bad_config_is_named(content, message, tmp_path, capsys):
+    config = tmp_path / "mine.yaml"
+    if content is not None:
+        config.write_bytes(content)
+    assert main(["serve", str(config)]) == 1
+    error = capsys.readouterr().err
+    assert str(config) in error and message in error
+
+
+def test_later_flags_win_and_the_config_beats_our_defaults(tmp_path):
+    from sglang.srt.server_args import prepare_server_args
+
+    config = tmp_path / "mine.yaml"
+    lines = ["model-path: sglang_ddtree/models/target", "device: cpu", "dtype: half", "port: 1"]
+    config.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    args = prepare_server_args(configs.server_arguments(config, ["--port", "2"]))
+    assert (args.model_path, args.dtype, args.port) == (str(paths.MODELS / "target"), "half", 2)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "verdict"),
+    [
+        ([1, 2], Agreement.EQUAL),
+        ([1, 3], Agreement.NEAR_TIE),
+        ([1, 4], Agreement.DIFFERENT),
+        ([9, 2], Agreement.DIFFERENT),
+        ([1], Agreement.DIFFERENT),
+    ],
+)
+def test_only_a_near_tie_excuses_a_difference(tokens, verdict):
+    reference = Answer("", [1, 2], 1, 1.0, [{1: -0.1}, {2: -1.0, 3: -1.05, 4: -2.0}])
+    assert chat.compare(reference, tokens) is verdict
+
+
+def test_a_step_is_drawn_with_its_accepted_path():
+    step = {
+        "tokens": [10, 11, 12, 13, 14],
+        "parents": FORKED,
+        "probabilities": [1, 0.6, 0.3, 0.25, 0.125],
+        "path": [0, 2, 4],
+        "bonus": 15,
+    }
+    texts = dict(enumerate([" return", " None", " self", "\n", ".", "name"], 10))
+    assert tree_view.draw(step, texts, colour=False).splitlines()[:5] == [
+        "✓ 100.0%  ' return'",
+        "   60.0%  ├─ ' None'",
+        "   25.0%  │  └─ '\\n'",
+        "✓  30.0%  └─ ' self'",
+        "✓  12.5%     └─ '.'",
+    ]
+    assert "' self.name'" in tree_view.draw(step, texts, colour=False)
+    gains = [tree_view.gain_over_chain({**step, "path": path}) for path in ([0, 2, 4], [0, 1, 3])]
+    assert gains == [2, 0]
+
+
+@pytest.fixture(scope="module")
+def unpacked_wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    source = folder / "source"
+    shutil.copytree(
+        ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info")
+    )
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--skip-dependency-check"]
+    subprocess.run([*build, "--outdir", folder, source], check=True, capture_output=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(folder / "site")
+    return folder / "site"
+
+
+def test_the_wheel_holds_everything_under_one_name(unpacked_wheel):
+    assert [p.name for p in unpacked_wheel.iterdir() if p.suffix == ""] == ["sglang_ddtree"]
+    package = unpacked_wheel / "sglang_ddtree"
+    for name in ("sglang_ddtree", "kernels", "patches", "serve_configs"):
+        shipped = package if name == "sglang_ddtree" else package / name
+        for file in (ROOT / name).rglob("*.*"):
+            assert file.suffix == ".pyc" or (shipped / file.relative_to(ROOT / name)).exists()
+    assert sum(f.stat().st_size for f in (package / "models").rglob("*") if f.is_file()) <= 8e6
+
+
+def test_the_demo_runs_from_the_wheel(unpacked_wheel, tmp_path):
+    search_path = os.pathsep.join([str(unpacked_wheel), os.environ.get("PYTHONPATH", "")])
+    done = subprocess.run(
+        [*COMMAND, "demo", "--prompts", "2", "--max-tokens", "48"],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": search_path},
+        capture_output=True,
+        text=True,
+    )
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr
+    path = "ddtree CUDA kernel" if ON_GPU else "torch reference"
+    rows = re.findall(rf"^(\w+) \w+ +(\d\.\d\d) +\d+ +{path}", done.stdout, re.MULTILINE)
+    assert [name for name, _ in rows] == ["no", "DFLASH", "DDTREE"]
+    plain, chain, tree = (float(tokens_per_step) for _, tokens_per_step in rows)
+    assert plain == 1 and 1.5 < chain < tree
+    nodes = re.findall(r"^([✓ ]) +[\d.]+% .*[├└]─ ", done.stdout, re.MULTILINE)
+    assert len(nodes) == 32 and f"accepted {nodes.count('✓')} of 32" in done.stdout
+    assert "The outputs agree." in done.stdout
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_demo_leaves_no_process(ending):
+    demo = psutil.Popen(
+        [*COMMAND, "demo"],
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell's background job ignores SIGINT, and the demo would inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        deadline = time.monotonic() + 300
+        while len(family := demo.children(recursive=True)) < 3:  # the server and two workers
+            assert demo.poll() is None and time.monotonic() < deadline
+            time.sleep(0.2)
+        demo.send_signal(ending)
+        assert demo.wait(30) == 130
+    finally:
+        if demo.poll() is None:
+            demo.kill()
+    assert "Traceback" not in demo.stderr.read()
+    _, survivors = psutil.wait_procs(family, timeout=5)
+    assert [p for p in survivors if p.status() != psutil.STATUS_ZOMBIE] == []

@@ -1,0 +1,1 @@
+"""Logic that needs no server, no kernel and no model."""
