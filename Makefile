@@ -38,6 +38,10 @@ rehearsal: $(NEWEST)/installed
 	$(PYTEST) -s tests/server/test_prefill.py tests/server/test_rehearsal.py
 	$(ON_NEWEST) $(PYTEST) -s tests/server/test_prefill.py tests/server/test_rehearsal.py
 
+# What SGLANG, a version or a folder, changes at the points that we touch.
+drift: .venv/installed
+	$(BIN)/python -m sglang_ddtree.compat.drift $(SGLANG)
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -1,5 +1,5 @@
 # Kimi K2.5 on 8x RTX PRO 6000, without speculation.
-# It has not run on that hardware. Estimated KV capacity: 140k to 205k tokens, at 70,272 B each on
+# It has not run on that hardware. Estimated KV capacity: 165k to 250k tokens, at 70,272 B each on
 # every card.
 model-path: moonshotai/Kimi-K2.5
 trust-remote-code: true  # for its tokenizer and image processor

@@ -1,5 +1,5 @@
 # Kimi K2.6 on 8x RTX PRO 6000, with EAGLE3.
-# It has not run on that hardware. Estimated KV capacity: 130k to 195k tokens, at 71,424 B each
+# It has not run on that hardware. Estimated KV capacity: 140k to 225k tokens, at 71,424 B each
 # with the drafter's layer, beside about 0.5 GB of its weights on every card.
 model-path: moonshotai/Kimi-K2.6
 trust-remote-code: true  # for its tokenizer and image processor

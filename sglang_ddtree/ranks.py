@@ -35,9 +35,11 @@ def _start_parts(server_args: "ServerArgs") -> None:
     """
     from sglang.srt.runtime_context import get_device
 
+    from sglang_ddtree.compat import points
     from sglang_ddtree.compat.cpu import hooks as cpu_hooks
     from sglang_ddtree.patches import selection
 
+    points.check()
     ladder = ladder_of(server_args)
     if get_device().device == "cpu":
         cpu_hooks.install()

@@ -1,10 +1,9 @@
 """What a rank needs from SGLang, under one name whichever release is installed."""
 
-from sglang_ddtree.compat.release import IS_1_0
+from importlib import import_module
+from typing import cast
 
-if IS_1_0:
-    from sglang_ddtree.compat import sglang_1_0 as sglang_api
-else:
-    from sglang_ddtree.compat import sglang_0_5 as sglang_api  # type: ignore[no-redef]
+from sglang_ddtree.compat.api import SglangApi
+from sglang_ddtree.compat.release import INSTALLED
 
-__all__ = ["sglang_api"]
+sglang_api = cast(SglangApi, import_module(f"{__package__}.{INSTALLED.module}"))

@@ -1,42 +1,85 @@
 """The SGLang releases that the hooks were tested against, and what little start-up must know."""
 
 import re
+from dataclasses import dataclass
+from importlib import import_module
 from importlib.metadata import distributions, version
-from itertools import islice
 from typing import Any
 
 from sglang_ddtree.errors import UnsupportedError
 
-TESTED = "0.5.23"
-NEWEST = "1.0.1"
-IS_1_0 = any(found.version.startswith("1.") for found in islice(distributions(name="sglang"), 1))
-FIRST_RESOLUTION_STEP = "validate_removed_options" if IS_1_0 else "handle_deprecated_dp_attention"
-_OLDEST_FLASHINFER = "0.7.7" if IS_1_0 else "0.7.2"
-_OTHER_RELEASES_FIELDS = (
-    ("enable_dp_attention", "enable_pdmux")
-    if IS_1_0
-    else (
-        "cuda_graph_persistence",
-        "enable_prefill_weight_versions",
-        "speculative_dflash_draft_kv_ring",
-        "training_free_loop",
-    )
+
+@dataclass(frozen=True)
+class Release:
+    version: str
+    module: str  # in this package. It offers `api.SglangApi`
+    first_resolution_step: str
+    oldest_flashinfer: str
+    config_reader: str  # SGLang's module with `get_config`
+    lacks: tuple[str, ...]  # the server flags that `setting` is asked for, but it does not have
+
+
+RELEASES = (  # oldest first
+    Release(
+        version="0.5.23",
+        module="sglang_0_5",
+        first_resolution_step="handle_deprecated_dp_attention",
+        oldest_flashinfer="0.7.2",
+        config_reader="sglang.srt.utils.hf_transformers_utils",
+        lacks=(
+            "cuda_graph_persistence",
+            "enable_prefill_weight_versions",
+            "speculative_dflash_draft_kv_ring",
+            "training_free_loop",
+        ),
+    ),
+    Release(
+        version="1.0.1",
+        module="sglang_1_0",
+        first_resolution_step="validate_removed_options",
+        oldest_flashinfer="0.7.7",
+        config_reader="sglang.srt.hf_transformers",
+        lacks=("enable_dp_attention", "enable_pdmux"),
+    ),
 )
+VERSIONS = tuple(row.version for row in RELEASES)
+
+
+def _without_build(full_version: str) -> str:
+    return re.sub(r"(\.post\d+)?(\+.*)?$", "", full_version, count=1)
+
+
+def row_for(full_version: str) -> Release:
+    """An untested release gets the newest row of its major version, or else the newest of all.
+
+    Importing must succeed on it, so that `check` can refuse it by name.
+    """
+    wanted = _without_build(full_version)
+    same = [row for row in RELEASES if row.version == wanted]
+    related = [row for row in RELEASES if row.version.split(".")[0] == wanted.split(".")[0]]
+    return (same or related or RELEASES)[-1]
+
+
+INSTALLED = row_for(next((found.version for found in distributions(name="sglang")), ""))
+TESTED, NEWEST = VERSIONS[0], VERSIONS[-1]
+IS_1_0 = not INSTALLED.version.startswith("0.")  # or later
+FIRST_RESOLUTION_STEP = INSTALLED.first_resolution_step
+_OLDEST_FLASHINFER = INSTALLED.oldest_flashinfer
 
 
 def check() -> None:
     installed = version("sglang")
-    if re.sub(r"(\.post\d+)?(\+.*)?$", "", installed, count=1) not in (TESTED, NEWEST):
+    if _without_build(installed) not in VERSIONS:
+        older = " or ".join(f"`sglang=={each}`" for each in reversed(VERSIONS[:-1]))
         raise UnsupportedError(
             f"The ddtree backend has not been tested with SGLang {installed}, and depends on its "
-            f"internals. Install a tested release: `pip install sglang=={NEWEST}` or "
-            f"`sglang=={TESTED}`."
+            f"internals. Install a tested release: `pip install sglang=={NEWEST}` or {older}."
         )
 
 
 def setting(args: Any, field: str) -> Any:
-    """None for a flag that only the other release has."""
-    return None if field in _OTHER_RELEASES_FIELDS else getattr(args, field)
+    """None for a flag that only other releases have."""
+    return None if field in INSTALLED.lacks else getattr(args, field)
 
 
 def check_flashinfer() -> None:
@@ -52,8 +95,4 @@ def check_flashinfer() -> None:
 
 
 def read_model_config(path: str, **options: Any) -> Any:
-    if IS_1_0:
-        from sglang.srt.hf_transformers import get_config
-    else:
-        from sglang.srt.utils.hf_transformers_utils import get_config
-    return get_config(path, **options)
+    return import_module(INSTALLED.config_reader).get_config(path, **options)

@@ -1,4 +1,4 @@
-"""What differs in SGLang 0.5.23. `sglang_1_0` has the same names."""
+"""What differs in SGLang 0.5.23. `api.SglangApi` says what each name is for."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,19 +16,18 @@ from sglang.srt.speculative.spec_sampling_mask import SpeculativeSamplingMaskCap
 from sglang.srt.utils import common
 
 from sglang_ddtree.compat import hooks
+from sglang_ddtree.compat.api import Barrier
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
-
-Barrier = Callable[[], Any] | None  # brings the grammars up to date with the steps in flight
 
 async_d2h = common.async_d2h
 max_graph_batch = common.get_cuda_graph_max_batch_size
 backend_for = forward_mha.resolve_attn_backend
 SAMPLING_ROWS = ("temperatures", "top_ps", "top_ks", "min_ps")
 LEAKS_GRAMMAR_MASKS = True
-PREFILL_FORGETS_PENALTIES = True  # of a retracted request's output
+PREFILL_FORGETS_PENALTIES = True
 
 # The scheduler.
 
@@ -37,7 +36,6 @@ DECODE_ALLOCATION = f"{_SIZING}.page_aligned_decode_alloc_lens"
 
 
 def reserve_slots(count: Callable[[], int]) -> None:
-    """How far past its committed length a request is given slots."""
     hooks.wrap(f"{_SIZING}.get_alloc_reserve_per_decode", lambda original: count())
     hooks.wrap(
         DECODE_ALLOCATION,
@@ -52,8 +50,6 @@ def reserve_slots(count: Callable[[], int]) -> None:
 
 
 def truncate_accepted_tokens(cut: Callable[[Any, list[int]], None]) -> None:
-    """Lets `cut` shorten each request's accepted run, just before it joins the output."""
-
     def resolve(original: Callable[..., Any], processor: Any, result: Any, batch: Any) -> Any:
         runs = original(processor, result, batch)
         for request, run in zip(batch.reqs, runs, strict=True):
@@ -68,7 +64,7 @@ def truncate_accepted_tokens(cut: Callable[[Any, list[int]], None]) -> None:
 
 
 def honour_seeds() -> None:
-    """Makes speculation honour a request's seed. Here only deterministic servers have seeds."""
+    """Here only deterministic servers have seeds."""
 
 
 # A verify pass.
@@ -97,13 +93,11 @@ def grammar_mask(worker: Any, batch: Any, host_tree: Any, barrier: Barrier) -> A
 
 
 def add_logit_bias(sampling_info: "SamplingBatchInfo", logits: torch.Tensor) -> None:
-    """To [B, N, V] logits."""
     if sampling_info.logit_bias is not None:
         logits += sampling_info.logit_bias[:, None]
 
 
 def write_logprobs(batch: Any, output: Any, logits: torch.Tensor, tokens: torch.Tensor) -> None:
-    """Of [B, width] tokens, from [B x width, V] logits."""
     output.next_token_logits = logits
     compute_spec_logprobs(batch, output, tokens.view(-1), chain_stride=tokens.shape[1])
     output.next_token_logits = None
@@ -121,12 +115,10 @@ def has_corrector(worker: Any) -> bool:
 
 
 def await_draft_cache(worker: Any) -> None:
-    """Waits for writes to the drafter's KV. This release has no side stream for them."""
+    """This release has no side stream for it."""
 
 
 class ChainRoot:
-    """Samples after a lone root as a DFLASH step would. Made before the verify pass."""
-
     def __init__(self, worker: Any, batch: Any, roots: torch.Tensor, barrier: Barrier) -> None:
         self._worker, self._batch, self._barrier = worker, batch, barrier
         self._guesses = batch.spec_info
@@ -163,7 +155,7 @@ class ChainRoot:
 
 
 def broadcast_greedy_eagle_picks() -> None:
-    """Makes ranks share what an EAGLE step accepts. This release does so only when it samples."""
+    """This release broadcasts only when it samples."""
 
     def verify(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         return [get_dp_tp_group().broadcast(part) for part in original(*arguments, **named)]

@@ -1,4 +1,4 @@
-"""What differs in SGLang 1.0.1. `sglang_0_5` has the same names, and says what they are for."""
+"""What differs in SGLang 1.0.1. `api.SglangApi` says what each name is for."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -18,12 +18,11 @@ from sglang.srt.speculative.spec_sampling_mask import SpeculativeSamplingMaskCap
 from sglang.srt.utils import device
 
 from sglang_ddtree.compat import hooks
+from sglang_ddtree.compat.api import Barrier
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
-
-Barrier = Callable[[], Any] | None  # never given: the target worker holds this release's
 
 async_d2h = device.async_d2h
 max_graph_batch = get_cuda_graph_max_batch_size

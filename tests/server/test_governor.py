@@ -51,18 +51,18 @@ def test_switching_every_few_steps_gives_the_text_of_no_speculation(served, refe
 
 
 @on("ddtree", "ddtree-small-pool", "ddtree-tensor-parallel", "ddtree-eager", "ddtree-not-mla")
-def test_a_long_pause_coasts_where_it_can_and_changes_no_answer(served):
+def test_a_long_pause_replays_where_it_can_and_changes_no_answer(served):
     """Past several reserves of slots, up to the end of the context or of the pool."""
     is_small = served.name == "ddtree-small-pool"
     asks = [(8, 79), (20, 12)] if is_small else [(CONTEXT - 72, 70), (13, 37), (30, 5)]
     params = {**GREEDY, "custom_params": {"widths": [OFF]}}
     requests = [(prompt_of(size, size), {**params, "max_new_tokens": new}) for size, new in asks]
-    before = served.server.info()["coasted"]
+    before = served.server.info()["replayed"]
     for (prompt, asked), reply in zip(requests, generate(served, requests), strict=True):
         assert len(reply.tokens) == asked["max_new_tokens"]
         assert_right(served, prompt, reply)
-    coasted = served.server.info()["coasted"] - before
-    assert coasted == 0 if served.name in ("ddtree-eager", "ddtree-not-mla") else coasted > 50
+    replayed = served.server.info()["replayed"] - before
+    assert replayed == 0 if served.name in ("ddtree-eager", "ddtree-not-mla") else replayed > 50
     assert_no_slot_is_lost(served)
 
 

@@ -21,7 +21,7 @@ INTERPRETED_TRITON = {"RIGGING_TRITON": str(not torch.cuda.is_available())}
 SLOW_RANK = {"RIGGING_SLOW_RANK": "True"}
 OLD_KIMI = {"RIGGING_OLD_KIMI": "True"}  # as before SGLang let a drafter into Kimi's wrapper
 
-_coasted = 0
+_replayed = 0
 
 
 def dictate(trees):
@@ -63,8 +63,8 @@ def register():
         original(ladder)
         hooks.wrap(f"{governor}.governor.Governor._choose", _dictate_widths)
         hooks.wrap(f"{governor}.policy.Policy.observe", _skew_timings)
-        hooks.wrap("sglang_ddtree.speculation.steps.replay.DecodeReplay.step", _count_coasting)
-        hooks.show_in_server_info("coasted", lambda: _coasted)
+        hooks.wrap("sglang_ddtree.speculation.steps.replay.DecodeReplay.step", _count_replays)
+        hooks.show_in_server_info("replayed", lambda: _replayed)
 
     if "RIGGING_OLD_KIMI" in os.environ and "sglang.srt.managers.scheduler" in sys.modules:
         hooks.wrap("sglang_ddtree.patches.selection.apply_wanted", _remove_kimis_methods)
@@ -158,9 +158,9 @@ def _dictate_widths(original, governor, batch, load):
     return width, reason
 
 
-def _count_coasting(original, *args):
-    global _coasted
-    _coasted += 1
+def _count_replays(original, *args):
+    global _replayed
+    _replayed += 1
     return original(*args)
 
 

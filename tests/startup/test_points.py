@@ -13,7 +13,7 @@ from sglang_ddtree.compat.points import POINTS, Kind, Point
 from sglang_ddtree.compat.source import Source
 from sglang_ddtree.errors import UnsupportedError
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 COMPAT = ROOT / "sglang_ddtree" / "compat"
 FILES = {
     file.resolve() for top in ("sglang_ddtree", "patches") for file in (ROOT / top).rglob("*.py")
@@ -161,6 +161,7 @@ def test_the_table_has_every_attribute_that_is_set_on_a_foreign_object():
     assert not [
         f"{file}: {ast.unparse(node)}"
         for file, tree in OURS.items()
+        if not file.endswith("drift.py")  # which edits syntax trees
         for node in _foreign_attributes(tree)
         if isinstance(node.ctx, ast.Store) and node.attr not in known and node.attr[:2] != "__"
     ]

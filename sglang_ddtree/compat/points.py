@@ -1,0 +1,227 @@
+"""Every place where the package touches SGLang's internals, by release.
+
+Start-up checks the table, `drift` compares two releases by it, and a test keeps it complete.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from sglang_ddtree.compat import release
+from sglang_ddtree.compat.source import Source
+from sglang_ddtree.errors import UnsupportedError
+
+
+class Kind(StrEnum):
+    HOOK = "hook"  # a target of `hooks.wrap`
+    STEP = "resolution step"
+    OVERRIDE = "override"  # by a subclass, or on an instance
+    USE = "use"  # a private member that is called or read
+    SET = "set"  # an attribute of SGLang's that is assigned
+    ADD = "addition"  # an attribute of ours on an object of SGLang's
+
+
+@dataclass(frozen=True)
+class Point:
+    path: str
+    kind: Kind
+    releases: tuple[str, ...]  # that have it, and on which the package touches it
+
+    @property
+    def anchor(self) -> str:
+        """What SGLang must define."""
+        return self.path.rpartition(".")[0] if self.kind is Kind.ADD else self.path
+
+
+_ALL = release.VERSIONS
+_UNTIL_0_5 = _ALL[: _ALL.index("0.5.23") + 1]
+_SINCE_1_0 = _ALL[_ALL.index("1.0.1") :]
+
+
+def _at(owner: str, releases: tuple[str, ...] = _ALL, **names: str) -> list[Point]:
+    """Members of a module or class under `sglang.srt`. Each keyword is a `Kind`."""
+    return [
+        Point(f"sglang.srt.{owner}.{name}", Kind[kind.upper()], releases)
+        for kind, listed in names.items()
+        for name in listed.split()
+    ]
+
+
+_RESULTS = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
+_COMMUNICATORS = "distributed.device_communicators"
+_REQUEST_FIELDS = "customized_info finished_len finished_reason grammar"
+_MHA = "models.deepseek_common.attention_forward_methods.forward_mha"
+_DFLASH = "speculative.dflash_worker_v2.DFlashWorkerV2"
+_EAGLE = "speculative.eagle_worker_v2.EAGLEWorkerV2"
+
+POINTS = (
+    # Start-up.
+    *_at("plugins.hook_registry.HookRegistry", use="_apply_target"),
+    *_at(
+        "server_args.ServerArgs",
+        hook="add_cli_args from_cli_args",
+        add="_ddtree_is_claimed _ddtree_options",
+    ),
+    *_at("arg_groups.parallel_hook", _UNTIL_0_5, step="handle_deprecated_dp_attention"),
+    *_at("arg_groups.validation_hook", _SINCE_1_0, step="validate_removed_options"),
+    *_at("arg_groups.cuda_graph_hook", step="handle_cuda_graph_config"),
+    *_at("arg_groups.speculative_hook", step="handle_speculative_decoding"),
+    *_at("distributed.bootstrap", hook="_set_all_reduce_flags"),
+    # The scheduler.
+    *_at(
+        "managers.scheduler.Scheduler",
+        hook="init_model_worker init_memory_pools init_all_cuda_graphs get_init_info "
+        "init_req_max_new_tokens get_next_batch_to_run maybe_sleep_on_idle get_internal_state",
+    ),
+    *_at(_RESULTS, _UNTIL_0_5, hook="_resolve_spec_v2_tokens"),
+    *_at(_RESULTS, _SINCE_1_0, hook="_settle_spec_v2_verify _can_emit_before_retire"),
+    *_at("managers.scheduler_components.internal_state", use="_UpdateHandler"),
+    *_at(
+        "managers.scheduler_components.internal_state.SchedulerInternalStateController",
+        hook="_update_handlers",
+    ),
+    *_at("managers.tokenizer_control_mixin.TokenizerControlMixin", hook="set_internal_state"),
+    *_at(
+        "managers.schedule_batch.ScheduleBatch",
+        set="out_cache_loc req_pool_indices seq_lens seq_lens_cpu seq_lens_sum spec_info",
+    ),
+    *_at("managers.schedule_batch.Req", _UNTIL_0_5, set=_REQUEST_FIELDS),
+    *_at("managers.req.Req", _SINCE_1_0, set=_REQUEST_FIELDS),
+    *_at("managers.schedule_batch.ReqKvInfo", _UNTIL_0_5, set="kv_committed_len"),
+    # The KV pool and the radix tree.
+    *_at(
+        "mem_cache.allocation_sizing",
+        _UNTIL_0_5,
+        hook="get_alloc_reserve_per_decode page_aligned_decode_alloc_lens "
+        "get_req_to_token_extra_context_len",
+    ),
+    *_at("mem_cache.allocation_sizing", _SINCE_1_0, hook="get_decode_ahead decode_alloc_targets"),
+    *_at(
+        "mem_cache.kv_cache_configurator.KVCacheConfigurator",
+        hook="_profile_available_bytes resolve_max_num_reqs",
+    ),
+    *_at(
+        "mem_cache.allocator.base.BaseTokenToKVPoolAllocator",
+        override="alloc alloc_extend alloc_decode",
+        set="free_pages",
+    ),
+    *_at(
+        "mem_cache.unified_cache.unified_tree_core.UnifiedTreeCore",
+        override="_register_node _unregister_node reset",
+    ),
+    *_at(
+        "mem_cache.unified_cache.components.base.ComponentData",
+        override="value",
+        add="index node_id",
+    ),
+    # A forward pass.
+    *_at(
+        "model_executor.model_runner.ModelRunner",
+        hook="_extend_forward_kwargs max_decode_logits_rows",
+        set="decode_cuda_graph_runner sampling_prewarm_result shared_read_done_event",
+    ),
+    *_at("model_executor.runner.base_cuda_graph_runner", hook="get_batch_sizes_to_capture"),
+    *_at("model_executor.forward_batch_info.ForwardBatch", set="input_ids positions"),
+    *_at(
+        "layers.logits_processor.LogitsProcessorOutput",
+        set="hidden_states next_token_logits sampling_mask_output",
+    ),
+    *_at(
+        "models.kimi_k25.KimiK25ForConditionalGeneration",
+        add="get_embed_and_head set_embed_and_head set_eagle3_layers_to_capture "
+        "set_dflash_layers_to_capture",
+    ),
+    # Attention.
+    *_at(
+        "layers.attention.triton_backend.TritonAttnBackend",
+        set="_verify_mask use_verify_shared_kv use_verify_splitkv",
+    ),
+    *_at("layers.attention.triton_backend.TritonAttnBackend", _UNTIL_0_5, set="max_context_len"),
+    *_at("layers.attention.triton_backend.ForwardMetadata", set="custom_mask"),
+    *_at("layers.attention.flashinfer_mla_backend.FlashInferMhaChunkKVRunner", hook="forward"),
+    *_at("layers.radix_attention.RadixAttention", set="v_scale_float"),
+    *_at("models.deepseek_v2.DeepseekV2AttentionMLA", set="current_attention_backend"),
+    *_at(f"{_MHA}.DeepseekMHAForwardMixin", set="chunked_prefix_cache_threshold"),
+    # Sampling.
+    *_at("layers.sampler.Sampler", hook="_sync_token_ids_across_tp"),
+    *_at(
+        "sampling.sampling_params.SamplingParams",
+        set="max_new_tokens min_new_tokens stop_token_ids",
+    ),
+    *_at("sampling.sampling_params_pool", _SINCE_1_0, hook="_any_row_with_seed"),
+    # Speculation.
+    *_at("speculative.spec_utils", hook="spec_need_hidden_states spec_prepare_for_decode"),
+    *_at("speculative.spec_utils", _UNTIL_0_5, hook="traverse_tree"),
+    *_at("speculative.spec_sampling_mask", hook="validate_spec_sampling_mask_request"),
+    *_at("speculative.draft_utils.DraftBackendFactory", hook="_create_backend"),
+    *_at("speculative.base_spec_worker.BaseSpecWorker", use="_draft_model_runners"),
+    *_at("speculative.dflash_worker_v2", use="_resolve_dflash_embedding_module"),
+    *_at(
+        _DFLASH,
+        override="_defer_target_verify_gather _maybe_build_draft_sampler "
+        "_validate_phase1_sampling_support forward_batch_generation init_attention_backends "
+        "init_cuda_graphs",
+        use="_append_target_hidden_to_draft_kv_by_loc _compute_compact_draft_seq_lens "
+        "_compute_compact_draft_seq_lens_host _draft_block_spec_info _ensure_draft_block_buffers "
+        "_mask_token_id _noise_embed_scale _rebuild_compact_draft_cache",
+        set="speculative_num_draft_tokens",
+    ),
+    *_at(_DFLASH, _UNTIL_0_5, use="_target_logits_processor"),
+    *_at(_DFLASH, _SINCE_1_0, override="_init_aux_graph_runner", use="_join_aux _sampling_lm_head"),
+    *_at("speculative.dflash_info.DFlashVerifyInput", set="positions"),
+    *_at(_EAGLE, override="forward_batch_generation", use="_build_trivial_verify_input"),
+    *_at(_EAGLE, _SINCE_1_0, use="_speculative_runtime_hooks"),
+    *_at("speculative.eagle_worker_v2.EagleDraftWorker", use="_draft_extend_for_decode"),
+    *_at("speculative.eagle_info.EagleDraftInput", set="hidden_states topk_index topk_p"),
+    *_at("speculative.eagle_info.EagleVerifyInput", set="draft_token"),
+    *_at("speculative.eagle_utils", _UNTIL_0_5, hook="verify_tree_greedy_func"),
+    # All-reduce.
+    *_at(
+        "distributed.parallel_state.GroupCoordinator",
+        hook="_all_reduce_out_place _can_use_flashinfer_allreduce "
+        "_resolve_outplace_all_reduce_method",
+        use="_flashinfer_allreduce",
+    ),
+    *_at(f"{_COMMUNICATORS}.pcie_ipc_ar.PcieIpcCommunicator", hook="prepare"),
+    *_at(
+        f"{_COMMUNICATORS}.torch_symm_mem.TorchSymmMemCommunicator",
+        hook="__init__",
+        set="buffer disabled",
+        add="two_shot",
+    ),
+    *_at(f"{_COMMUNICATORS}.torch_symm_mem", set="TORCH_SYMM_MEM_ALL_REDUCE_MAX_SIZES"),
+    *_at(
+        "layers.flashinfer_comm_fusion",
+        hook="_flashinfer_trtllm_workspace_allocation_sizes _resolve_backend",
+        use="_get_workspace_manager",
+        set="_flashinfer_allreduce_unavailable",
+    ),
+    *_at("layers.flashinfer_comm_fusion.FlashInferWorkspaceManager", hook="initialize"),
+    *_at(
+        "layers.layer_boundary.residual.add_norm",
+        hook="flashinfer_ar_fusion_applies",
+        set="_is_sm90_supported",
+    ),
+)
+
+
+def points_of(version: str) -> list[Point]:
+    return [point for point in POINTS if version in point.releases]
+
+
+def check(source: Source | None = None, version: str = release.INSTALLED.version) -> None:
+    """Refuses an SGLang that lacks a member that is overridden, used or set.
+
+    An override would silently never run. Hooks and steps are left out: they fail when installed.
+    """
+    source = source or Source.installed()
+    gone = [
+        point.anchor
+        for point in points_of(version)
+        if point.kind in (Kind.OVERRIDE, Kind.USE, Kind.SET) and not source.find(point.anchor)
+    ]
+    if gone:
+        raise UnsupportedError(
+            f"The ddtree backend could not find {', '.join(gone)}, and would misbehave without "
+            f"{'it' if len(gone) == 1 else 'them'}. Use an unmodified SGLang "
+            f"{' or '.join(release.VERSIONS)}."
+        )
