@@ -16,6 +16,7 @@ from sglang_ddtree.patches import (
     prefix_merge,
     requests,
     symmetric_memory,
+    typed_configs,
 )
 from sglang_ddtree.patches.memory_sizes import Widths
 from sglang_ddtree.patches.status import State, Status
@@ -34,6 +35,7 @@ PATCHES = {
     "memory-reserve": memory_reserve,
     "stop-tokens": requests,
     "grammar-walk": grammar_walk,
+    "typed-configs": typed_configs,
 }
 
 
@@ -60,6 +62,7 @@ def _unwanted(server_args: "ServerArgs") -> dict[str, str | None]:
         "memory-reserve": None,
         "stop-tokens": None,
         "grammar-walk": None if args.speculative_algorithm else "nothing drafts",
+        "typed-configs": None if args.config else "there is no config file",
     }
 
 

@@ -9,3 +9,4 @@ MAX_BATCH_FLAG = "--ddtree-governor-max-batch"
 DEFRAG_FLAG = "--ddtree-defrag"
 
 ALWAYS_CONTEST = "SGLANG_DDTREE_ALLREDUCE_CONTEST"
+STARTED_BY_SERVE = "SGLANG_DDTREE_STARTED_BY_SERVE"  # `sglang-ddtree serve` tells the plugin

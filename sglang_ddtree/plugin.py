@@ -4,12 +4,13 @@ It only makes our names and flags known. The rest is imported, and SGLang is hoo
 asks for them.
 """
 
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
 from sglang_ddtree.compat import release
 from sglang_ddtree.errors import UnsupportedError
-from sglang_ddtree.names import ALGORITHM, BACKEND
+from sglang_ddtree.names import ALGORITHM, BACKEND, STARTED_BY_SERVE
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
@@ -28,7 +29,8 @@ def register() -> None:
     except Exception as error:
         # SGLang would log this and carry on. That is right for servers that do not use us.
         _failure = error
-        if any(word.rpartition("=")[2] in (BACKEND, ALGORITHM) for word in sys.argv[1:]):
+        names_us = any(word.rpartition("=")[2] in (BACKEND, ALGORITHM) for word in sys.argv[1:])
+        if names_us or STARTED_BY_SERVE in os.environ:
             raise SystemExit(_failure_message()) from error
 
 
@@ -53,9 +55,11 @@ def _register_backend() -> None:
 
 
 def _register_flags() -> None:
+    from sglang_ddtree.patches import typed_configs
     from sglang_ddtree.settings import flags
 
     flags.register_hooks()
+    typed_configs.register_hooks()
 
 
 def _register_hooks() -> None:

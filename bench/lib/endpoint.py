@@ -12,7 +12,7 @@ from typing import Any
 
 import aiohttp
 
-from bench.lib.prompt_files import Messages
+from bench.lib.prompt_files import Prompt
 from sglang_ddtree.errors import CommandError
 
 _NETWORK_ERRORS = (aiohttp.ClientError, asyncio.TimeoutError)
@@ -64,7 +64,7 @@ class Endpoint:
         except (*_NETWORK_ERRORS, ValueError) as error:
             raise CommandError(f"cannot use {self.url}{route}: {error!r}") from error
 
-    async def connect(self, model: str | None, greeting: Messages) -> None:
+    async def connect(self, model: str | None, greeting: Prompt) -> None:
         """Finds the model's name, and whether the server takes fields that OpenAI's does not."""
         listed = None if model else await self._call("/v1/models")
         try:
@@ -80,12 +80,12 @@ class Endpoint:
     async def stream(
         self,
         reply: Reply,
-        messages: Messages,
+        prompt: Prompt,
         on_text: Callable[[], None] | None = None,
         **fields: Any,
     ) -> None:
         """Fills `reply` as its chunks arrive. A failure is left there, not raised."""
-        body = {"model": self.model, "messages": messages, "stream": True, **fields}
+        body = {"model": self.model, **prompt, "stream": True, **fields}
         body["stream_options"] = {"include_usage": True}
         if self.takes_extensions:
             body.update(_EXTENSIONS, rid=reply.id)

@@ -8,14 +8,15 @@ from typing import Any
 
 from sglang_ddtree.errors import CommandError
 
-Messages = list[dict[str, Any]]  # a chat that ends with a user's turn
+Prompt = dict[str, Any]  # of a chat request: `messages`, and perhaps `tools` and `tool_choice`
 
 _TEXT_KEYS = ("prompt", "text", "question")
 _CHAT_KEYS = ("messages", "conversations", "conversation")
+_TOOL_KEYS = ("tools", "tool_choice")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant"}
 
 
-def read(path: Path) -> list[Messages]:
+def read(path: Path) -> list[Prompt]:
     text = _decode(path)
     # Not `splitlines`, because a prompt may hold U+2028.
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
@@ -29,8 +30,8 @@ def read(path: Path) -> list[Messages]:
     chats = [_chat(record, f"{place} of {path}") for place, record in records.items()]
     if not any(chats):
         raise CommandError(f"{path} holds no prompt")
-    if skipped := chats.count([]):  # ShareGPT has many
-        print(f"{path}: left out {skipped} without a user's turn", file=sys.stderr)
+    if skipped := chats.count({}):  # ShareGPT has many
+        print(f"{path}: left out {skipped} with nothing to answer", file=sys.stderr)
     return [chat for chat in chats if chat]
 
 
@@ -75,19 +76,29 @@ def _parse(path: Path, text: str, lines: dict[str, str]) -> dict[str, Any]:
     return records
 
 
-def _chat(record: Any, place: str) -> Messages:
-    """Up to the last user's turn. Empty if there is none."""
+def _chat(record: Any, place: str) -> Prompt:
+    """All but the last answer, which the server is to give. Empty if nothing is asked."""
+    tools = {}
     if isinstance(record, dict):
+        tools = {key: record[key] for key in _TOOL_KEYS if record.get(key)}
+        if not isinstance(tools.get("tools", []), list):
+            raise CommandError(f"{place} has tools that are not a list")
         keys = [key for key in (*_CHAT_KEYS, *_TEXT_KEYS) if record.get(key) is not None]
         record = record[keys[0]] if keys else None
     if isinstance(record, str):
-        return [{"role": "user", "content": record}] if record.strip() else []
+        record = [{"role": "user", "content": record}]
     if not isinstance(record, list):
         raise CommandError(f"{place} has no text under {', '.join(_TEXT_KEYS + _CHAT_KEYS[:2])}")
-    turns = [_turn(turn, place) for turn in record]
-    while turns and turns[-1]["role"] != "user":
+    turns = [turn for each in record if not _is_blank(turn := _turn(each, place))]
+    while turns and turns[-1]["role"] == "assistant":
         turns.pop()
-    return turns
+    return {"messages": turns, **tools} if any(turn["role"] == "user" for turn in turns) else {}
+
+
+def _is_blank(turn: dict[str, Any]) -> bool:
+    """A tool's call has no text, and its result may have none."""
+    is_about_a_tool = turn["role"] == "tool" or turn.get("tool_calls")
+    return not is_about_a_tool and not str(turn.get("content") or "").strip()
 
 
 def _role(speaker: str) -> str:

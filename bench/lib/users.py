@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from bench.lib.endpoint import Endpoint, Reply
-from bench.lib.prompt_files import Messages
+from bench.lib.prompt_files import Prompt
 from sglang_ddtree.errors import CommandError
 
 _PAUSE_AFTER_FAILURE = 0.2
@@ -22,30 +22,32 @@ _PAUSE_AFTER_FAILURE = 0.2
 class Workload:
     """Each user has a long context of their own, which a server can cache, and then new prompts."""
 
-    prompts: list[Messages]
+    prompts: list[Prompt]
     padding: int = 0  # characters
 
     def context_of(self, user: int) -> str:
         if self.padding == 0:
             return ""
-        texts = [text for chat in self.prompts if isinstance(text := chat[-1].get("content"), str)]
+        last_turns = (prompt["messages"][-1] for prompt in self.prompts)
+        texts = [text for turn in last_turns if isinstance(text := turn.get("content"), str)]
         parts, length, draw = [f"# {user}"], 0, random.Random(user).choice
         while length < self.padding:
             parts.append(draw(texts or ["text"]))
             length += len(parts[-1]) + 1
         return "\n".join(parts)[: self.padding] + "\n"
 
-    def chat(self, number: int, context: str) -> Messages:
-        first, *rest = self.prompts[number % len(self.prompts)]
+    def chat(self, number: int, context: str) -> Prompt:
+        prompt = self.prompts[number % len(self.prompts)]
         if not context:
-            return [first, *rest]
+            return prompt
+        first, *rest = prompt["messages"]
         if isinstance(first.get("content"), str):
-            return [{**first, "content": context + first["content"]}, *rest]
-        return [{"role": "system", "content": context}, first, *rest]
+            return {**prompt, "messages": [{**first, "content": context + first["content"]}, *rest]}
+        return {**prompt, "messages": [{"role": "system", "content": context}, first, *rest]}
 
 
 async def workloads(
-    endpoint: Endpoint, prompts: list[Messages], contexts: list[int]
+    endpoint: Endpoint, prompts: list[Prompt], contexts: list[int]
 ) -> dict[int, Workload]:
     """Padded to about these many tokens, by the server's own count of a sample."""
 

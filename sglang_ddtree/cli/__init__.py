@@ -3,15 +3,22 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib.metadata import distributions, version
 
 from sglang_ddtree.cli import build, demo, doctor, serve
 from sglang_ddtree.errors import CommandError
+
+
+def _sglang_version() -> str:
+    return next((found.version for found in distributions(name="sglang")), "not installed")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="sglang-ddtree", description="Fast speculative decoding for MLA models in SGLang."
     )
+    versions = f"sglang-ddtree {version('sglang-ddtree')} with SGLang {_sglang_version()}"
+    parser.add_argument("--version", action="version", version=versions)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command in {"serve": serve, "doctor": doctor, "demo": demo, "build": build}.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)

@@ -16,6 +16,12 @@ from sglang_ddtree.launch.server import Server
 
 _PLAIN, _DDTREE = "demo-plain", "demo-ddtree"
 _CONFIGS = {_PLAIN: "no speculation", "demo-dflash": "DFLASH chain", _DDTREE: "DDTREE tree"}
+_CAVEAT = """\
+The demo's model is a toy, so its answers only look like Python. Watch the tokens a step.
+Its tok/s shows SGLang's overhead, and a CPU's tok/s says nothing of a GPU's."""
+_NEXT_STEP = """
+Next, run `sglang-ddtree doctor` on your GPU machine, and `sglang-ddtree serve` to list the configs
+for real models."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +51,11 @@ def run(args: argparse.Namespace) -> int:
         signal.signal(ending, signal.default_int_handler)  # stop the server, as Ctrl-C does
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every encoding has the tree's lines
+    print(_CAVEAT, flush=True)
     runs = [_run_config(config, prompts[: args.prompts], args.max_tokens) for config in _CONFIGS]
-    return 0 if _summarise(runs) else 1
+    agree = _summarise(runs)
+    print(_NEXT_STEP if agree else "Please report this, with `sglang-ddtree doctor --json`.")
+    return 0 if agree else 1
 
 
 def _status(text: str) -> None:
@@ -112,5 +121,4 @@ def _summarise(runs: list[_Run]) -> bool:
             f"{result.attention:28}{'' if result is runs[0] else verdict}"
         )
     print("\nThe outputs agree." if agree else "\nThe outputs DO NOT agree.")
-    print("The model is tiny, so tok/s shows SGLang's overhead for each step, not attention.")
     return agree

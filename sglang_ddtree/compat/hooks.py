@@ -1,5 +1,6 @@
 """SGLang's hook registry, made to fail loudly."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,9 @@ def wrap(target: str, hook: Callable[..., Any]) -> None:
     """Makes calls of `target` go to `hook(original, *args, **kwargs)`. Repeats do nothing."""
     if (target, hook) in _applied:
         return
+    # It would announce each of ours.
+    logger = logging.getLogger(HookRegistry.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
     try:
         # The public `apply_hooks` only logs failures, and skips what another plugin has hooked.
         HookRegistry._apply_target(target, [(HookType.AROUND, hook, None)])
@@ -25,6 +29,8 @@ def wrap(target: str, hook: Callable[..., Any]) -> None:
             f"The ddtree backend could not hook {target} ({error!r}), and would misbehave without "
             f"it. Use an unmodified SGLang {release.TESTED} or {release.NEWEST}."
         ) from error
+    finally:
+        logger.disabled = was_disabled
     _applied.add((target, hook))
 
 

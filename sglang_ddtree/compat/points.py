@@ -61,6 +61,11 @@ POINTS = (
         hook="add_cli_args from_cli_args",
         add="_ddtree_is_claimed _ddtree_options",
     ),
+    *_at(
+        "utils.server_args_config_parser.ConfigArgumentMerger",
+        hook="merge_config_with_args",
+        use="_convert_config_to_args",
+    ),
     *_at("arg_groups.parallel_hook", _UNTIL_0_5, step="handle_deprecated_dp_attention"),
     *_at("arg_groups.validation_hook", _SINCE_1_0, step="validate_removed_options"),
     *_at("arg_groups.cuda_graph_hook", step="handle_cuda_graph_config"),

@@ -1,19 +1,16 @@
-"""Serve configs: their YAML and env files, and the command that starts SGLang with one."""
+"""The shipped configs, and the command that starts SGLang with a config."""
 
 import argparse
-import io
 import os
 import sys
-import tempfile
-import uuid
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from sglang_ddtree import paths
 from sglang_ddtree.errors import CommandError
-from sglang_ddtree.launch import gpus
+from sglang_ddtree.launch import config_files, gpus
+from sglang_ddtree.launch.config_files import read_environment
+from sglang_ddtree.names import STARTED_BY_SERVE
 
 _BUNDLED = "sglang_ddtree/models/"
 
@@ -32,31 +29,7 @@ def find_config(name: str) -> Path:
 
 
 def _read_settings(config: Path) -> dict[str, Any]:
-    try:
-        settings = yaml.safe_load(config.read_text(encoding="utf-8"))
-    except (OSError, UnicodeError, yaml.YAMLError) as error:
-        raise CommandError(f"cannot read {config} as UTF-8 YAML: {error}") from error
-    if not isinstance(settings, dict):
-        raise CommandError(f"{config} must hold SGLang flags as `name: value` lines")
-    return {str(name).replace("_", "-"): value for name, value in settings.items()}
-
-
-def read_environment(path: Path) -> dict[str, str]:
-    """Reads an env file, which need not exist."""
-    if not path.exists():
-        return {}
-    import dotenv.parser
-
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise CommandError(f"cannot read {path} as UTF-8 text: {error}") from error
-    for binding in dotenv.parser.parse_stream(io.StringIO(text)):
-        if binding.error or (binding.key is not None and binding.value is None):
-            line = binding.original.string.strip()
-            raise CommandError(f"{path} has a line that is not NAME=value: {line}")
-    values = dotenv.dotenv_values(stream=io.StringIO(text))
-    return {name: value or "" for name, value in values.items()}
+    return {name: setting.value for name, setting in config_files.read_settings(config).items()}
 
 
 def _chosen(name: str, settings: dict[str, Any], flags: list[str], *aliases: str) -> str | None:
@@ -97,29 +70,12 @@ def server_arguments(config: Path, flags: list[str]) -> list[str]:
     return arguments + flags
 
 
-def _loopback_environment(settings: dict[str, Any], flags: list[str]) -> dict[str, str]:
-    """Whatever --host says, torch's rendezvous listens on every interface. One group of ranks on
-    one machine can meet in a file instead."""
-    several_groups = ("nnodes", "dp-size", "data-parallel-size", "dist-init-addr")
-    if any(_chosen(name, settings, flags) not in (None, "1") for name in several_groups):
-        return {}
-    if _chosen("disaggregation-mode", settings, flags) not in (None, "null"):
-        return {}
-    rendezvous = Path(tempfile.gettempdir(), f"sglang-ddtree-{uuid.uuid4().hex}")
-    return {
-        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": rendezvous.as_uri(),
-        "SGLANG_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-    }
-
-
 def launch_command(config: Path, flags: list[str]) -> tuple[list[str], dict[str, str]]:
     """The command line and the environment that serve this config."""
     settings, own = _read_settings(config), read_environment(config.with_suffix(".env"))
     _require_gpus(config, settings, flags)
     arguments = server_arguments(config, flags)
-    environment = {**_loopback_environment(settings, flags), **own, **os.environ}
+    environment = {**own, **os.environ, STARTED_BY_SERVE: "1"}
     for name in own:
         origin = "your environment" if name in os.environ else config.with_suffix(".env").name
         print(f"sglang-ddtree: {name} is set by {origin}", file=sys.stderr)

@@ -1,7 +1,6 @@
 """A server in a child process, on loopback, that does not outlive its owner."""
 
 import contextlib
-import ctypes
 import itertools
 import json
 import os
@@ -21,7 +20,6 @@ import psutil
 from sglang_ddtree.errors import CommandError
 
 _READY_LINE = "The server is fired up"
-_PR_SET_PDEATHSIG = 1
 _LOG_TAIL_LINES = 30
 
 
@@ -44,6 +42,18 @@ def _wait_until_group_ends(group: int, timeout: float = 30) -> None:
                 time.sleep(0.02)
 
 
+def _guard(group: int, folder: str) -> psutil.Popen:
+    """A process that ends the group and removes the folder if this one is killed.
+
+    SGLang's workers watch their parent only once they have finished their imports.
+    """
+    script = 'read _; kill -KILL "-$1"; sleep 1; rm -rf "$2"'
+    command = ["sh", "-c", script, "sglang-ddtree-guard", str(group), folder]
+    return psutil.Popen(
+        command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+    )
+
+
 class Server:
     """Starts at once. Use it in a `with` block, and call `wait_until_ready`."""
 
@@ -60,13 +70,12 @@ class Server:
         self._folder = tempfile.TemporaryDirectory(prefix="sglang-ddtree-")
         self._log_path = Path(self._folder.name, "server.log")
         command = [sys.executable, "-m", "sglang_ddtree.cli", "serve", config, *flags]
-        prctl = ctypes.CDLL(None).prctl
         with self._log_path.open("w") as log:
             self._process = subprocess.Popen(
                 [*command, "--host", "127.0.0.1", "--port", str(port)],
                 env={
                     **os.environ,
-                    "TMPDIR": self._folder.name,  # for its sockets and its rendezvous file
+                    "TMPDIR": self._folder.name,  # for its sockets
                     "no_proxy": "127.0.0.1",  # it warms itself up over HTTP
                     **(env or {}),
                 },
@@ -74,8 +83,8 @@ class Server:
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # one process group, for `stop`
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
             )
+        self._guard = _guard(self._process.pid, self._folder.name)
 
     def __enter__(self) -> "Server":
         return self
@@ -130,6 +139,8 @@ class Server:
         # The server holds nothing worth saving, and SGLang takes seconds to drain on SIGTERM.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
+        self._guard.kill()
+        self._guard.communicate()
         self._process.wait()
         _wait_until_group_ends(self._process.pid)
         self._reservation.close()

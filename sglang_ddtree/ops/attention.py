@@ -47,18 +47,19 @@ def verify_attention(
     checks.check_layout(slots, prefix_lens, nodes, heads)
     checks.expect_shape("slots", slots, batch, "W")
     checks.check_scales(sm_scale, kv_scale)
+    checks.expect_tensor("kv_pool", kv_pool)
     pool = kv_pool.squeeze(1) if kv_pool.dim() == 3 else kv_pool
     checks.expect_shape("kv_pool", pool, "S", KEY_DIM)
     checks.expect_dtype("kv_pool", pool, q.dtype, torch.float8_e4m3fn)
     if mask is not None:
         checks.expect_shape("mask", mask, batch, nodes, nodes)
         checks.expect_dtype("mask", mask, torch.bool)
-    checks.expect_one_device(q=q, q_rope=q_rope, kv_pool=pool, slots=slots, mask=mask, out=out)
     if out is None:
         out = q.new_empty(batch, nodes, heads, LATENT_DIM)
     else:
         checks.expect_shape("out", out, batch, nodes, heads, LATENT_DIM)
         checks.expect_dtype("out", out, q.dtype)
+    checks.expect_one_device(q=q, q_rope=q_rope, kv_pool=pool, slots=slots, mask=mask, out=out)
 
     if not device.has_kernels(q) or batch == 0:
         q = q if q_rope is None else torch.cat([q, q_rope], dim=-1)

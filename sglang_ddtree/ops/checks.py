@@ -1,6 +1,7 @@
 """Argument checks for the attention ops. None of them reads a CUDA tensor's values."""
 
 import math
+from numbers import Integral, Real
 
 import torch
 
@@ -12,8 +13,14 @@ KEY_DIM = LATENT_DIM + ROPE_DIM
 _MAX_ROWS = 2**22  # the kernels count a request's rows and columns in 32 bits
 
 
+def expect_tensor(name: str, tensor: object) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise ValueError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
+
+
 def expect_shape(name: str, tensor: torch.Tensor, *shape: int | str) -> None:
     """A string stands for a dimension of any size."""
+    expect_tensor(name, tensor)
     if tensor.dim() != len(shape) or any(
         isinstance(wanted, int) and wanted != size
         for wanted, size in zip(shape, tensor.shape, strict=True)
@@ -40,6 +47,8 @@ def check_layout(slots: torch.Tensor, prefix_lens: torch.Tensor, nodes: int, hea
     expect_dtype("slots", slots, torch.int32, torch.int64)
     expect_dtype("prefix_lens", prefix_lens, torch.int32, torch.int64)
     expect_one_device(slots=slots, prefix_lens=prefix_lens)
+    if not (isinstance(nodes, Integral) and isinstance(heads, Integral)):
+        raise ValueError(f"nodes and heads must be whole numbers, not {nodes!r} and {heads!r}")
     if nodes < 1 or heads < 1 or nodes * heads > _MAX_ROWS:
         raise ValueError(
             f"need at least 1 node and 1 head, and at most {_MAX_ROWS} nodes x heads; "
@@ -62,7 +71,7 @@ def check_scales(sm_scale: float, kv_scale: float) -> None:
     for name, scale in (("sm_scale", sm_scale), ("kv_scale", kv_scale)):
         if isinstance(scale, torch.Tensor):
             raise ValueError(f"{name} must be a number: reading a tensor would wait for the GPU")
-        if not math.isfinite(scale):
-            raise ValueError(f"{name} must be finite, not {scale}")
+        if not isinstance(scale, Real) or not math.isfinite(scale):
+            raise ValueError(f"{name} must be finite, not {scale!r}")
     if kv_scale <= 0:
         raise ValueError(f"kv_scale must be positive, not {kv_scale}")

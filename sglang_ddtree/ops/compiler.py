@@ -87,11 +87,23 @@ def _compile(nvcc: str, arch: int, source: Path, library: Path) -> None:
     with tempfile.TemporaryDirectory(dir=library.parent) as staging:
         staged = Path(staging, library.name)
         library.with_suffix(".log").write_text(_run([*command, "-o", str(staged)]))
+        library.with_suffix(".sha256").write_bytes(_digest(staged))
         staged.replace(library)
 
 
+def _digest(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
+
+
+def _is_whole(library: Path) -> bool:
+    """A full disk or a power cut can leave a library short, and loading that kills the process."""
+    record, report = library.with_suffix(".sha256"), library.with_suffix(".log")
+    is_there = library.exists() and record.exists() and report.exists()
+    return is_there and record.read_bytes() == _digest(library)
+
+
 def build_family(arch: int, family: str, sources: Path = paths.KERNELS) -> Path:
-    """Compiles one family for `arch` (120 for sm_120), unless it is cached, and names its library.
+    """Compiles one family for `arch` (120 for sm_120), unless it is cached whole, and names it.
 
     The compiler's report lies beside the library as .log.
     """
@@ -104,12 +116,12 @@ def build_family(arch: int, family: str, sources: Path = paths.KERNELS) -> Path:
             "CUDA toolkit of 13.0 or later."
         )
     library = paths.cache_dir() / f"{family}-sm_{arch}-{_fingerprint(nvcc, family, sources)}.so"
-    if library.exists():
+    if _is_whole(library):
         return library
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(library.with_suffix(".lock")):  # every rank arrives here at once
-            if not library.exists():
+            if not _is_whole(library):
                 _compile(nvcc, arch, sources / family / "bindings.cu", library)
     except OSError as error:
         raise CompileError(

@@ -83,7 +83,7 @@ def plan_verify(
     The plan is right for any pool, and fastest for the kind that `fp8_pool` names.
     """
     checks.check_layout(slots, prefix_lens, nodes, heads)
-    (batch, width), where = slots.shape, slots.device
+    (batch, width), where, nodes, heads = slots.shape, slots.device, int(nodes), int(heads)
     if not device.has_kernels(slots) or batch == 0:
         return None
 

@@ -4,6 +4,7 @@ On a GPU nothing here waits for the device, so a CUDA graph can capture it.
 """
 
 from dataclasses import dataclass
+from numbers import Integral
 
 import torch
 
@@ -57,9 +58,10 @@ def build_tree(logits: torch.Tensor, root_tokens: torch.Tensor, budget: int) -> 
     checks.expect_one_device(logits=logits, root_tokens=root_tokens)
     if max_depth < 1 or vocab < 1:
         raise ValueError(f"logits needs a position and a token, but is {list(logits.shape)}")
-    if not isinstance(budget, int) or not 1 <= budget <= MAX_BUDGET:
+    if not isinstance(budget, Integral) or not 1 <= budget <= MAX_BUDGET:
         raise ValueError(f"budget must be a whole number from 1 to {MAX_BUDGET}, not {budget!r}")
 
+    budget = int(budget)
     tree = allocate_tree(batch, budget + 1, max_depth, logits.device)
     if batch:
         expand(candidates.select(logits.flatten(0, 1), budget), root_tokens, tree)
@@ -95,6 +97,8 @@ def accept_tree(tree: Tree, target_tokens: torch.Tensor) -> Accepted:
         tree: From `build_tree`.
         target_tokens: [B, N], int32 or int64.
     """
+    if not isinstance(tree, Tree):
+        raise ValueError(f"tree must be a Tree, not {type(tree).__name__}")
     checks.expect_shape("tree.tokens", tree.tokens, "B", "N")
     batch, nodes = tree.tokens.shape
     inputs = {

@@ -2,11 +2,20 @@
 
 import argparse
 import logging
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sglang_ddtree.compat import hooks
-from sglang_ddtree.names import ALGORITHM, BUDGET_FLAG, DEFRAG_FLAG, GOVERNOR_FLAG, MAX_BATCH_FLAG
+from sglang_ddtree.launch import rendezvous
+from sglang_ddtree.names import (
+    ALGORITHM,
+    BUDGET_FLAG,
+    DEFRAG_FLAG,
+    GOVERNOR_FLAG,
+    MAX_BATCH_FLAG,
+    STARTED_BY_SERVE,
+)
 from sglang_ddtree.settings.ladder import DEFAULT_MAX_BATCH
 from sglang_ddtree.settings.options import Options
 from sglang_ddtree.settings.refusals import without_traceback
@@ -17,6 +26,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 DEFAULT_BUDGET = 32
+_YAML_FALSE = ("off", "false", "no")
 _SWITCHES = {
     GOVERNOR_FLAG: "auto narrows speculation, or switches it off, whenever that measures faster.",
     DEFRAG_FLAG: "auto keeps each request's KV slots in long runs.",
@@ -39,7 +49,7 @@ def _add(original: Callable[..., None], parser: argparse.ArgumentParser) -> None
         parser.add_argument(
             flag,
             choices=("auto", "off"),
-            type=lambda text: "off" if text == "false" else text,  # YAML reads `off` as false
+            type=lambda text: "off" if text.lower() in _YAML_FALSE else text,
             help=f"{meaning} The default is off.",
         )
     parser.add_argument(
@@ -59,6 +69,8 @@ def _add(original: Callable[..., None], parser: argparse.ArgumentParser) -> None
 def _read(
     original: Callable[..., "ServerArgs"], cls: type, parsed: argparse.Namespace
 ) -> "ServerArgs":
+    if os.environ.pop(STARTED_BY_SERVE, None):
+        rendezvous.stay_on_loopback(parsed)
     given = vars(parsed)
     governor, max_batch = given.get("ddtree_governor"), given.get("ddtree_governor_max_batch")
     if max_batch is not None and governor != "auto":

@@ -1,5 +1,6 @@
 """`sglang-ddtree build`, with the real compiler. None of this needs a GPU."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -109,6 +110,8 @@ def test_a_change_rebuilds_only_the_families_that_can_see_it(
     def compile_nothing(nvcc, arch, source, library):
         compiled.append(source.parent.name)
         library.touch()
+        library.with_suffix(".log").touch()
+        library.with_suffix(".sha256").write_bytes(compiler._digest(library))
 
     monkeypatch.setenv("SGLANG_DDTREE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(compiler, "_compile", compile_nothing)
@@ -128,6 +131,18 @@ def test_a_family_that_does_not_compile_fails_only_those_who_require_it(monkeypa
     assert device.require(where, device.DEFRAG).permute_rows
     with pytest.raises(compiler.CompileError, match="#error broken"):
         device.require(where, device.TREE)
+
+
+@needs_nvcc
+@pytest.mark.parametrize("kept", [0, 5000])
+def test_a_cut_library_is_rebuilt(kept, monkeypatch, tmp_path):
+    monkeypatch.setenv("SGLANG_DDTREE_CACHE_DIR", str(tmp_path))
+    (source := tmp_path / "small" / "bindings.cu").parent.mkdir()
+    source.write_text("__global__ void nothing() {}")
+    library = compiler.build_family(120, "small", tmp_path)
+    size = library.stat().st_size
+    os.truncate(library, kept)
+    assert compiler.build_family(120, "small", tmp_path).stat().st_size == size
 
 
 @needs_nvcc

@@ -38,8 +38,26 @@ _FILES = {
 def test_prompts_are_read_as_people_save_them(tmp_path, name, encoding, newline):
     (tmp_path / name).write_bytes(_FILES[name].replace("\n", newline).encode(encoding))
     assert prompt_files.read(tmp_path / name) == [
-        [{"role": "user", "content": text}] for text in ("é one", "two\u2028too")
+        {"messages": [{"role": "user", "content": text}]} for text in ("é one", "two\u2028too")
     ]
+
+
+_CALL = {"id": "1", "type": "function", "function": {"name": "read", "arguments": "{}"}}
+_AGENTS_TURN = {
+    "messages": [
+        {"role": "user", "content": "Fix it."},
+        {"role": "assistant", "content": None, "tool_calls": [_CALL]},
+        {"role": "tool", "tool_call_id": "1", "content": "def main(): pass"},
+    ],
+    "tools": [{"type": "function", "function": {"name": "read"}}],
+}
+
+
+def test_an_empty_turn_is_no_prompt(tmp_path):
+    chats = [{"conversations": [{"from": "human", "value": text}]} for text in ("", "asked")]
+    (tmp_path / "a.json").write_text(json.dumps(chats))
+    asked = {"messages": [{"role": "user", "content": "asked"}]}
+    assert prompt_files.read(tmp_path / "a.json") == [asked]
 
 
 @pytest.mark.parametrize(
@@ -76,11 +94,16 @@ def test_only_the_window_counts_and_failures_never_do():
 
 
 @pytest.fixture
-def other_vendor():
+def received():
+    return []
+
+
+@pytest.fixture
+def other_vendor(received):
     """A server that is not SGLang: strict about fields, and with a count only at the end."""
 
     async def chat(request):
-        body = await request.json()
+        received.append(body := await request.json())
         prompt = body["messages"][0]["content"]
         if "ignore_eos" in body or prompt == "refuse":
             return web.Response(status=400, text="unknown field" if "rid" in body else "refused")
@@ -126,6 +149,12 @@ def test_another_vendors_failures_are_counted_and_shown(other_vendor, tmp_path, 
     assert (row["tokens_per_step"], row["steps_from"], row["width"]) == (2, "chunks", None)
     shown = capsys.readouterr().out
     assert "refuses ignore_eos" in shown and "theirs, 3 users: the stream broke off" in shown
+
+
+def test_an_agents_turn_is_sent_whole(other_vendor, received, tmp_path):
+    (tmp_path / "trace.jsonl").write_text(json.dumps(_AGENTS_TURN))
+    run(tmp_path, f"{other_vendor} --users 1 --prompts {tmp_path}/trace.jsonl")
+    assert {key: received[-1][key] for key in _AGENTS_TURN} == _AGENTS_TURN
 
 
 def test_the_table_takes_loads_in_the_order_that_they_ran(other_vendor, tmp_path, capsys):

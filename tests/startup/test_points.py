@@ -28,7 +28,14 @@ DYNAMIC_TARGETS = {
         "sglang.srt.mem_cache.allocation_sizing.decode_alloc_targets",
     ]
 }
-OTHER_LIBRARIES = {"os", "sys", "timer", "torch"}  # names of objects that are not SGLang's
+OTHER_LIBRARIES = {
+    "logger",
+    "os",
+    "parser",
+    "sys",
+    "timer",
+    "torch",
+}  # names of objects that are not SGLang's
 
 
 def _nodes(tree, *kinds):

@@ -71,12 +71,111 @@ def test_the_env_file_applies_and_the_users_environment_wins(launch, monkeypatch
         (b"A=1\n\nB: 2\n", "not NAME=value: B: 2"),
         (b"LONELY\n", "not NAME=value: LONELY"),
         (b"A=caf\xe9", "as UTF-8 text"),
+        (b"A=1\nA=2", "A is given more than once"),
+        (
+            b"HF_HOME=$HOME/hf",
+            "HF_HOME has $HOME, which an env file does not expand. Write ${HOME}",
+        ),
+        (b"CACHE=~/c", "CACHE has ~"),
+        (b"A=${NOT_SET_ANYWHERE}/x", "A uses ${NOT_SET_ANYWHERE}, which is not set"),
     ],
 )
 def test_a_bad_env_file_is_named(launch, content, cause, capsys):
     assert launch(content) == (1, {})
     error = capsys.readouterr().err
     assert "my.model.env" in error and cause in error
+
+
+def test_an_env_file_expands_braces_and_keeps_quoted_dollars(launch):
+    _, environment = launch(b"A=${HOME}/hf\nB='$HOME'\nC=pa$word\nA=${A}/hub")
+    expected = [f"{os.environ['HOME']}/hf/hub", "$HOME", "pa$word"]
+    assert [environment[name] for name in "ABC"] == expected
+
+
+@pytest.fixture
+def parse(monkeypatch, tmp_path):
+    """SGLang's arguments, as `serve` with this config and these flags leaves them."""
+    load_plugins()
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+
+    def become_sglang(path, command, env):
+        os.environ.update(env)
+        parsed.append(prepare_server_args(command[3:]))
+
+    def run(text, *flags, name="mine.yaml"):
+        (tmp_path / name).write_text(f"model_path: mine\n{text}\n")
+        if main(["serve", str(tmp_path / name), *flags]):
+            raise SystemExit
+        return parsed.pop()
+
+    parsed = []
+    monkeypatch.setattr(os, "execve", become_sglang)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("line", "field", "value"),
+    [
+        ("admin-api-key: 0123", "admin_api_key", "0123"),
+        ("api-key: no", "api_key", "no"),
+        ("api-key: -secret", "api_key", "-secret"),
+        ("api-key: '$ecret'", "api_key", "$ecret"),
+        ("api-key: null", "api_key", None),
+        ("served-model-name: 2.50", "served_model_name", "2.50"),
+        ("context_length: 010", "context_length", 10),
+        ("enable-metrics: yes", "enable_metrics", True),
+        ("enable-metrics: false", "enable_metrics", False),
+        ("cuda-graph-bs-decode: [1, 4]", "cuda_graph_bs_decode", [1, 4]),
+    ],
+)
+def test_a_value_stays_as_it_was_typed(parse, line, field, value):
+    assert getattr(parse(line), field) == value
+
+
+def test_a_config_may_have_any_suffix(parse):
+    assert parse("", name="mine.conf").model_path == "mine"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("api-key:", "api-key has no value"),
+        ("port: 1\nport: 2", "port is given more than once"),
+        (
+            "tp-size: 1\ntensor-parallel-size: 2",
+            "tensor-parallel-size: it sets the same as tp-size",
+        ),
+        ("download-dir: $HOME/hf", "download-dir has $HOME"),
+        ("download-dir: ~/hf", "download-dir has ~"),
+        ("ddtree-governor: on", "ddtree-governor: invalid choice: 'on'"),
+        (
+            "context-lenght: 8",
+            "context-lenght: SGLang has no such flag. Did you mean context-length",
+        ),
+        ("port: many", "port: invalid int value: 'many'"),
+        ("enable-metrics: maybe", "enable-metrics: it must be true or false"),
+    ],
+)
+def test_a_slip_in_a_config_is_named_with_its_file_and_key(parse, text, cause, capsys):
+    with pytest.raises(SystemExit) as ending:
+        parse(text)
+    assert f"mine.yaml: {cause}" in f"{ending.value}{capsys.readouterr().err}"
+
+
+def test_another_servers_config_is_left_to_sglang(tmp_path):
+    load_plugins()
+    (tmp_path / "a.yaml").write_text("model-path: mine\nserved-model-name: 2.50\n")
+    assert prepare_server_args(["--config", str(tmp_path / "a.yaml")]).served_model_name == "2.5"
+
+
+@pytest.mark.parametrize(
+    ("flags", "meets_in_a_file"),
+    [("--tp 2", True), ("--dp 2", False), ("--nccl-init-addr 127.0.0.1:9", False)],
+)
+def test_only_one_local_group_meets_in_a_file(parse, flags, meets_in_a_file):
+    parse("", *flags.split())
+    address = os.environ.get("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", "")
+    assert address.startswith("file:///proc/") == meets_in_a_file
 
 
 def test_too_few_gpus_are_named_before_anything_is_downloaded(monkeypatch, capsys):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -22,6 +23,13 @@ from tests.support.setups import ON_GPU
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "sglang_ddtree.cli"]
+
+
+def test_version_names_both_packages(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    expected = f"sglang-ddtree {version('sglang-ddtree')} with SGLang {version('sglang')}\n"
+    assert capsys.readouterr().out == expected
 
 
 def test_serve_lists_its_configs(capsys):
@@ -138,9 +146,11 @@ def test_the_demo_runs_from_the_wheel(unpacked_wheel, tmp_path):
     nodes = re.findall(r"^([✓ ]) +[\d.]+% .*[├└]─ ", done.stdout, re.MULTILINE)
     assert len(nodes) == 32 and f"accepted {nodes.count('✓')} of 32" in done.stdout
     assert "The outputs agree." in done.stdout
+    assert done.stdout.startswith("The demo's model is a toy")
+    assert "Next, run `sglang-ddtree doctor`" in done.stdout.rpartition("\n\n")[2]
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_demo_leaves_no_process(ending):
     demo = psutil.Popen(
         [*COMMAND, "demo"],
@@ -151,11 +161,11 @@ def test_an_interrupted_demo_leaves_no_process(ending):
     )
     try:
         deadline = time.monotonic() + 300
-        while len(family := demo.children(recursive=True)) < 3:  # the server and two workers
+        while len(family := demo.children(recursive=True)) < 5:  # the workers among them
             assert demo.poll() is None and time.monotonic() < deadline
             time.sleep(0.2)
         demo.send_signal(ending)
-        assert demo.wait(30) == 130
+        assert demo.wait(30) == (-ending if ending is signal.SIGKILL else 130)
     finally:
         if demo.poll() is None:
             demo.kill()
