@@ -1,15 +1,24 @@
 """Keeps SGLang from crashing on an odd request, or from calling it an error of its own."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from sglang.srt.environ import envs
+from sglang.srt.managers.io_struct import GenerateReqInput
+from sglang.srt.runtime_context import get_spec
+
 from sglang_ddtree.compat import hooks
+from sglang_ddtree.patches import request_bodies, request_fields
 from sglang_ddtree.patches.status import State, Status
 
 if TYPE_CHECKING:
     from sglang.srt.managers.schedule_batch import Req
     from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.managers.tokenizer_manager import TokenizerManager
+
+_MANAGER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
 
 
 @functools.cache
@@ -18,24 +27,64 @@ def apply() -> Status:
     hooks.wrap(
         "sglang.srt.managers.scheduler.Scheduler.init_req_max_new_tokens", _drop_unknown_stops
     )
-    return Status(State.APPLIED, "stop tokens that are not in the vocabulary are dropped")
+    if envs.SGLANG_RUST_SERVER.get():
+        return Status(State.LEFT_OUT, "requests reach the Rust front end, which has its own checks")
+    return Status(State.APPLIED, "a request's fields are checked before it is scheduled")
 
 
 def install_front_end_hooks() -> None:
-    hooks.wrap("fastapi.routing.solve_dependencies", _refuse_other_json)
+    """Every route reaches the first two, and so does `sglang.Engine`."""
+    split = "sglang.srt.managers.io_struct.GenerateReqInput.normalize_batch_and_arguments"
+    hooks.wrap_front_end(split, _check_shape)
+    hooks.wrap_front_end(f"{_MANAGER}._create_tokenized_object", _check_prompt)
+    hooks.wrap_front_end(f"{_MANAGER}.add_logprob_to_meta_info", _drop_logprobs_of_no_token)
+    if "sglang.srt.entrypoints.http_server" in sys.modules:
+        request_bodies.install_hooks()
 
 
-async def _refuse_other_json(original: Callable[..., Any], **parts: Any) -> Any:
-    """SGLang's validators take any JSON for an object, and so answer a list with HTTP 500."""
-    from fastapi import HTTPException
+def _check_shape(original: Callable[..., None], request: GenerateReqInput) -> None:
+    request_fields.check_shape(request)
+    original(request)
 
-    try:
-        return await original(**parts)
-    except (AttributeError, TypeError) as error:
-        if isinstance(body := parts.get("body"), dict | None):
-            raise
-        kind = type(body).__name__
-        raise HTTPException(400, f"The body must be a JSON object, not a {kind}.") from error
+
+def _check_prompt(
+    original: Callable[..., Any],
+    manager: "TokenizerManager",
+    request: Any,
+    text: str,
+    tokens: list[int] | None,
+    embeddings: Any = None,
+    media: Any = None,
+    *others: Any,
+    **named: Any,
+) -> Any:
+    model = manager.model_config
+    if embeddings is not None:
+        speculates = get_spec().speculative_algorithm is not None
+        request_fields.check_embeddings(embeddings, model.hidden_size, speculates)
+    else:
+        request_fields.check_tokens(request, tokens or (), model.vocab_size, media)
+    request_fields.check_positions(request, len(embeddings or tokens or ()), model.hidden_size)
+    if isinstance(request, GenerateReqInput):
+        request_fields.check_logprobs(request, model.vocab_size)
+    return original(manager, request, text, tokens, embeddings, media, *others, **named)
+
+
+def _drop_logprobs_of_no_token(
+    original: Callable[..., None],
+    manager: Any,
+    meta: dict[str, Any],
+    state: Any,
+    *args: Any,
+    **named: Any,
+) -> None:
+    """With no new token, scoring still reads `output_token_ids_logprobs`, so that one stays."""
+    original(manager, meta, state, *args, **named)
+    if state.obj.sampling_params.get("max_new_tokens") == 0:
+        for key in meta.keys() & {"output_token_logprobs", "output_top_logprobs"}:
+            meta[key] = []
+        if "output_token_logprobs_length" in meta:
+            meta["output_token_logprobs_length"] = 0
 
 
 def _drop_unknown_stops(

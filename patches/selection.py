@@ -12,11 +12,15 @@ from sglang_ddtree.patches import (
     first_rank_picks,
     grammar_walk,
     kimi_drafting,
+    memory_release,
     memory_reserve,
     prefix_merge,
     requests,
+    sessions,
     symmetric_memory,
     typed_configs,
+    verified_widths,
+    weight_updates,
 )
 from sglang_ddtree.patches.memory_sizes import Widths
 from sglang_ddtree.patches.status import State, Status
@@ -33,13 +37,17 @@ PATCHES = {
     "prefix-merge": prefix_merge,
     "first-rank-picks": first_rank_picks,
     "memory-reserve": memory_reserve,
-    "stop-tokens": requests,
+    "request-checks": requests,
     "grammar-walk": grammar_walk,
     "typed-configs": typed_configs,
+    "streaming-sessions": sessions,
+    "weight-updates": weight_updates,
+    "memory-release": memory_release,
+    "verified-widths": verified_widths,
 }
 
 
-def _unwanted(server_args: "ServerArgs") -> dict[str, str | None]:
+def _unwanted(server_args: "ServerArgs", has_governor: bool) -> dict[str, str | None]:
     """Why each patch is not asked for, if it is not."""
     args = resolving_view(server_args)
     is_kimi = kimi_drafting.ARCHITECTURE in model_config_of(server_args).hf_config.architectures
@@ -60,23 +68,40 @@ def _unwanted(server_args: "ServerArgs") -> dict[str, str | None]:
         "prefix-merge": None if args.device == "cuda" else "FlashInfer does not prefill on a CPU",
         "first-rank-picks": "there is one rank" if args.tp_size == 1 else None,
         "memory-reserve": None,
-        "stop-tokens": None,
+        "request-checks": None,
         "grammar-walk": None if args.speculative_algorithm else "nothing drafts",
-        "typed-configs": None if args.config else "there is no config file",
+        "typed-configs": None,
+        "streaming-sessions": (
+            None
+            if args.enable_streaming_session and args.speculative_algorithm
+            else "nothing drafts for a streaming session"
+        ),
+        "weight-updates": None,
+        "memory-release": None,
+        "verified-widths": None if has_governor else "every step has the full width",
     }
 
 
-def apply_wanted(server_args: "ServerArgs", ladder: Widths | None = None) -> dict[str, Status]:
+def apply_wanted(
+    server_args: "ServerArgs", ladder: Widths | None = None, uses_own_steps: bool = False
+) -> dict[str, Status]:
     """`ladder` has the widths of a server with a governor."""
     statuses = {}
-    for name, why_not in _unwanted(server_args).items():
-        patch = PATCHES[name]
-        options = [ladder] if patch is memory_reserve else []
-        status = Status(State.NOT_NEEDED, why_not) if why_not else patch.apply(*options)
-        statuses[name] = status
-        logger.info("ddtree: patch %s: %s", name, status)
+    options: dict[object, list[object]] = {
+        memory_reserve: [ladder],
+        weight_updates: [uses_own_steps],
+    }
+    for name, why_not in _unwanted(server_args, has_governor=ladder is not None).items():
+        patch, given = PATCHES[name], options.get(PATCHES[name], [])
+        statuses[name] = status = (
+            Status(State.NOT_NEEDED, why_not) if why_not else patch.apply(*given)
+        )
         if status.state is State.REFUSED:
             raise UnsupportedError(f"The {name} patch is {status}. Or pass {patch.OFF_FLAG}.")
+        if status.state is State.LEFT_OUT:
+            logger.warning("ddtree: patch %s: %s", name, status)
+    applied = [name for name, status in statuses.items() if status.state is State.APPLIED]
+    logger.info("ddtree: patches applied: %s", ", ".join(applied))
     shown = {
         name: {"state": status.state.value, "reason": status.reason}
         for name, status in statuses.items()

@@ -14,7 +14,6 @@ from sglang_ddtree.names import ALGORITHM, BACKEND, STARTED_BY_SERVE
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
-    from sglang.srt.server_args import ServerArgs
 
 _failure: Exception | None = None
 
@@ -63,24 +62,14 @@ def _register_flags() -> None:
 
 
 def _register_hooks() -> None:
-    from sglang_ddtree import ranks
+    from sglang_ddtree import front_end, ranks
     from sglang_ddtree.settings import resolution
     from sglang_ddtree.speculation import algorithm
 
     algorithm.register()
-    resolution.register_hooks(on_claim=_prepare_front_end)
+    resolution.register_hooks()
+    front_end.register_hooks()
     ranks.register_hooks()
-
-
-def _prepare_front_end(server_args: "ServerArgs") -> None:
-    from sglang_ddtree.patches import requests
-    from sglang_ddtree.settings.options import options_of
-
-    requests.install_front_end_hooks()
-    if options_of(server_args).governor:
-        from sglang_ddtree.speculation.governor import admin
-
-        admin.install_front_end_hook()
 
 
 def _create_backend(runner: "ModelRunner") -> Any:

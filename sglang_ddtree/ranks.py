@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.names import ALWAYS_CONTEST
 from sglang_ddtree.settings.ladder import Ladder
-from sglang_ddtree.settings.options import is_claimed, ladder_of, options_of
+from sglang_ddtree.settings.options import is_claimed, ladder_of, options_of, uses_own_steps
 
 if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
@@ -43,7 +43,7 @@ def _start_parts(server_args: "ServerArgs") -> None:
     ladder = ladder_of(server_args)
     if get_device().device == "cpu":
         cpu_hooks.install()
-    selection.apply_wanted(server_args, ladder)
+    selection.apply_wanted(server_args, ladder, uses_own_steps(server_args))
     if _needs_a_contest(server_args):
         from sglang_ddtree.allreduce.dispatch import Dispatch
 

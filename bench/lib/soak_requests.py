@@ -29,12 +29,25 @@ _MALFORMED: list[dict[str, Any] | bytes] = [
     {"frequency_penalty": "high"},
     {"logit_bias": {"999999": 1}},
     {"regex": "(unclosed"},
+    {"stop_regex": "("},
+    {"input_ids": [5, 99999]},
+    {"top_logprobs": 99999},
+    {"repetition_penalty": 1e-300},
+    {"n": 10**9},
+    {"response_format": "json"},
     {
         "response_format": {
             "type": "json_schema",
             "json_schema": {"name": "x", "schema": {"type": 7}},
         }
     },
+]
+_SAMPLING: list[dict[str, Any]] = [
+    {"top_p": 0.9},
+    {"top_k": 5},
+    {"frequency_penalty": 0.5},
+    {"top_k": 10**12},
+    {"min_tokens": 1, "stop_token_ids": [99999]},
 ]
 _WEIGHTS = {
     "greedy": 5,
@@ -97,7 +110,7 @@ def _changes(kind: str, rng: random.Random) -> dict[str, Any] | bytes:
     if kind == "malformed":
         return rng.choice(_MALFORMED)
     if kind == "sampled":
-        extra = dict(rng.sample([("top_p", 0.9), ("top_k", 5), ("frequency_penalty", 0.5)], k=1))
+        extra = rng.choice(_SAMPLING)
         return {"temperature": rng.choice((0.6, 1.0)), "ignore_eos": True, **extra}
     if kind == "regex":
         return {"regex": _PATTERN, "temperature": 1, "max_tokens": 48}

@@ -92,9 +92,11 @@ class DDTreeAttnBackend(TritonAttnBackend):
         return "flashinfer", FlashInferMLAAttnBackend(runner)
 
     def describe(self) -> dict[str, str]:
-        kernel = f"ddtree CUDA kernel (sm_{gpu(self.req_to_token.device).arch})"
+        card = gpu(self.req_to_token.device)
+        kernel = f"ddtree CUDA kernel (sm_{card.arch})"
         is_ours = self.fp8_pool and self._prefill_name == "triton"
-        return {"decode": kernel, "prefill": kernel if is_ours else self._prefill_name}
+        prefill = kernel if is_ours else self._prefill_name
+        return {"decode": kernel, "prefill": prefill, "kernel_path": card.paths(self.fp8_pool)}
 
     def choose_mla_method(self, attention: Any, batch: "ForwardBatch") -> Any:
         """The name left on `attention` decides whether q and k arrive whole or in two parts."""

@@ -1,5 +1,6 @@
 """SGLang's hook registry, made to fail loudly."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from sglang_ddtree.names import BACKEND
 
 _applied: set[tuple[str, Callable[..., Any]]] = set()
 _shown: dict[str, Callable[[], object]] = {}
+_front_end_is_ours = False
 
 
 def wrap(target: str, hook: Callable[..., Any]) -> None:
@@ -32,6 +34,25 @@ def wrap(target: str, hook: Callable[..., Any]) -> None:
     finally:
         logger.disabled = was_disabled
     _applied.add((target, hook))
+
+
+def set_front_end(is_ours: bool) -> None:
+    """A program may start one `sglang.Engine` after another, with our flags and without."""
+    global _front_end_is_ours
+    _front_end_is_ours = is_ours
+
+
+def wrap_front_end(target: str, hook: Callable[..., Any]) -> None:
+    """As `wrap`, but the hook stands aside while this process fronts a server that is not ours."""
+    wrap(target, _only_for_our_front_end(hook))
+
+
+@functools.cache
+def _only_for_our_front_end(hook: Callable[..., Any]) -> Callable[..., Any]:
+    def guarded(original: Callable[..., Any], *args: Any, **named: Any) -> Any:
+        return hook(original, *args, **named) if _front_end_is_ours else original(*args, **named)
+
+    return guarded
 
 
 def show_in_server_info(key: str, read: Callable[[], object]) -> None:

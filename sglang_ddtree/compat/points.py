@@ -47,6 +47,7 @@ def _at(owner: str, releases: tuple[str, ...] = _ALL, **names: str) -> list[Poin
 
 
 _RESULTS = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
+_UPDATES = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _COMMUNICATORS = "distributed.device_communicators"
 _REQUEST_FIELDS = "customized_info finished_len finished_reason grammar"
 _MHA = "models.deepseek_common.attention_forward_methods.forward_mha"
@@ -71,7 +72,43 @@ POINTS = (
     *_at("arg_groups.cuda_graph_hook", step="handle_cuda_graph_config"),
     *_at("arg_groups.speculative_hook", step="handle_speculative_decoding"),
     *_at("distributed.bootstrap", hook="_set_all_reduce_flags"),
+    # The front end.
+    *_at("runtime_context", hook="publish"),
+    *_at("entrypoints.http_server.ORJSONRequest", hook="json"),
+    *_at("entrypoints.api_contract", hook="generate_contract_error"),
+    *_at(
+        "managers.io_struct.GenerateReqInput",
+        hook="normalize_batch_and_arguments",
+        set="sampling_params session_params",
+    ),
+    *_at(
+        "managers.tokenizer_manager.TokenizerManager",
+        hook="_create_tokenized_object _calculate_spec_decoding_metrics add_logprob_to_meta_info",
+    ),
+    *_at(
+        "managers.tokenizer_control_mixin.TokenizerControlMixin",
+        hook="set_internal_state release_memory_occupation",
+    ),
+    # Weights and memory.
+    *_at(
+        _UPDATES,
+        hook="update_weights_from_disk update_weights_from_tensor update_weights_from_ipc "
+        "update_weights_from_distributed release_memory_occupation resume_memory_occupation",
+        set="draft_worker",
+    ),
+    *_at(
+        "model_executor.model_runner_components.weight_updater.WeightUpdater",
+        hook="update_weights_from_disk",
+    ),
+    *_at("configs.model_config.ModelConfig", set="model_path"),
+    *_at("managers.io_struct.ReleaseMemoryOccupationReqInput", set="tags"),
     # The scheduler.
+    *_at("session.streaming_session.StreamingSession", hook="try_cache_finished_req"),
+    *_at(
+        "managers.scheduler_components.metrics_reporter.SchedulerMetricsReporter",
+        hook="snapshot_spec_decode_metrics report_decode_stats",
+    ),
+    *_at("managers.utils.GenerationBatchResult", set="cap_lens"),
     *_at(
         "managers.scheduler.Scheduler",
         hook="init_model_worker init_memory_pools init_all_cuda_graphs get_init_info "
@@ -84,7 +121,6 @@ POINTS = (
         "managers.scheduler_components.internal_state.SchedulerInternalStateController",
         hook="_update_handlers",
     ),
-    *_at("managers.tokenizer_control_mixin.TokenizerControlMixin", hook="set_internal_state"),
     *_at(
         "managers.schedule_batch.ScheduleBatch",
         set="out_cache_loc req_pool_indices seq_lens seq_lens_cpu seq_lens_sum spec_info",
@@ -92,6 +128,7 @@ POINTS = (
     *_at("managers.schedule_batch.Req", _UNTIL_0_5, set=_REQUEST_FIELDS),
     *_at("managers.req.Req", _SINCE_1_0, set=_REQUEST_FIELDS),
     *_at("managers.schedule_batch.ReqKvInfo", _UNTIL_0_5, set="kv_committed_len"),
+    *_at("managers.req.ReqKvInfo", _SINCE_1_0, set="kv_committed_len"),
     # The KV pool and the radix tree.
     *_at(
         "mem_cache.allocation_sizing",
@@ -147,6 +184,7 @@ POINTS = (
     *_at("models.deepseek_v2.DeepseekV2AttentionMLA", set="current_attention_backend"),
     *_at(f"{_MHA}.DeepseekMHAForwardMixin", set="chunked_prefix_cache_threshold"),
     # Sampling.
+    *_at("constrained.xgrammar_backend.XGrammarGrammarBackend", hook="apply_vocab_mask"),
     *_at("layers.sampler.Sampler", hook="_sync_token_ids_across_tp"),
     *_at(
         "sampling.sampling_params.SamplingParams",

@@ -8,19 +8,16 @@ from typing import Any
 
 import torch
 
+from sglang_ddtree.compat.metrics import counter, gauge
+
 
 class _Metrics:
     def __init__(self) -> None:
-        # Imported late, because SGLang must first have chosen its multiprocess folder.
-        from prometheus_client import Counter, Gauge
-
-        self.fragmentation = Gauge(
-            "sglang:ddtree_defrag_fragmentation",
-            "Share of live KV tokens outside long runs, at the last survey.",
-            multiprocess_mode="liveall",
-        )
-        self.rows = Counter("sglang:ddtree_defrag_rows_moved", "KV slots moved.")
-        self.seconds = Counter("sglang:ddtree_defrag_seconds", "Time in surveys and slices.")
+        self.fragmentation = gauge(
+            "defrag_fragmentation", "Share of live KV tokens outside long runs, at the last survey."
+        )()
+        self.rows = counter("defrag_rows_moved", "KV slots moved.")()
+        self.seconds = counter("defrag_seconds", "Time in surveys and slices.")()
 
 
 class Report:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 
 from sglang_ddtree import paths
 from sglang_ddtree.ops import compiler, tuning
-from sglang_ddtree.ops.tuning import AUTO, WGMMA, Tuning
+from sglang_ddtree.ops.tuning import AUTO, MMA, WGMMA, Tuning
 
 VERIFY = compiler.VERIFY  # `plan_verify` and `verify_attention`
 TREE = compiler.TREE  # building and accepting trees, and `KvLayers.move_accepted`
@@ -32,6 +33,14 @@ class Gpu:
         if self.path == AUTO:
             return self.arch == compiler.WGMMA_ARCH and rows >= self.tuning.wgmma_from_rows
         return self.path == WGMMA
+
+    def paths(self, fp8_pool: bool) -> str:
+        """Says which of the verify kernel's paths run."""
+        if fp8_pool or not self.takes_wgmma(rows=sys.maxsize):
+            return MMA
+        if self.takes_wgmma(rows=1):
+            return WGMMA
+        return f"{MMA}, and {WGMMA} from {self.tuning.wgmma_from_rows} rows"
 
 
 _GPUS: dict[torch.device, Gpu] = {}

@@ -113,6 +113,18 @@ FEATURES = (
         _STEPS,
         "It would choose the width too.",
     ),
+    Feature(
+        "LoRA",
+        _on("enable_lora", "lora_paths"),
+        _STEPS,
+        "SGLang's LoRA kernels are set up for chains of one width.",
+    ),
+    Feature(
+        "expert parallelism with an all-to-all exchange",
+        {"moe_a2a_backend": (None, "none")},
+        _STEPS,
+        "It has not been tried with our steps. `--ep-size` alone works.",
+    ),
     Feature("custom logit processors", _on("enable_custom_logit_processor"), _TREES, _NOT_IN_STEPS),
     Feature("block verification", _on("speculative_use_block_verification"), _TREES, _EXACT),
     Feature(
@@ -135,7 +147,7 @@ FEATURES = (
 _AROUND_EACH_PASS = {
     "cuda_graph_backend_decode": (None, "full"),
     "kv_canary": (None, "none"),
-    **_on("elastic_ep_backend", "enable_lora", "expert_distribution_recorder_mode"),
+    **_on("elastic_ep_backend", "expert_distribution_recorder_mode"),
 }
 
 

@@ -1,5 +1,7 @@
 """The options that SGLang's `ServerArgs` has no field for, and how they travel with it."""
 
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -31,13 +33,35 @@ def options_of(server_args: "ServerArgs") -> Options:
     return getattr(server_args, _OPTIONS, Options())
 
 
+class _Claim:
+    def __reduce__(self) -> tuple[Callable[[], "_Claim"], tuple[()]]:
+        return _arrive, ()
+
+
+def _arrive() -> _Claim:
+    """SGLang 0.5.23 loads no plugin in the workers of `--tokenizer-worker-num`."""
+    if "sglang.srt.entrypoints.http_server" in sys.modules:
+        from sglang.srt.plugins import load_plugins
+
+        load_plugins()
+    return _Claim()
+
+
 def claim(server_args: "ServerArgs") -> None:
     """Marks a server as ours, which it stays even if its model is handed to another backend."""
-    setattr(server_args, _IS_CLAIMED, True)
+    setattr(server_args, _IS_CLAIMED, _Claim())
 
 
 def is_claimed(server_args: "ServerArgs") -> bool:
     return hasattr(server_args, _IS_CLAIMED)
+
+
+def uses_own_steps(server_args: "ServerArgs") -> bool:
+    """Whether a server whose arguments are resolved has DDTREE or the governor."""
+    from sglang.srt.arg_groups.overrides import resolving_view
+
+    has_trees = resolving_view(server_args).speculative_algorithm == ALGORITHM
+    return has_trees or options_of(server_args).governor
 
 
 def ladder_of(server_args: "ServerArgs") -> Ladder | None:

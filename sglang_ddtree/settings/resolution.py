@@ -5,9 +5,7 @@ one of our parts was asked for.
 """
 
 import contextlib
-import functools
 import logging
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sglang.srt.arg_groups.overrides import attention_backends_of, model_config_of, resolving_view
@@ -31,10 +29,9 @@ _TARGET_FIELDS = ("attention_backend", "prefill_attention_backend", "decode_atte
 _DRAFT_FIELD = "speculative_draft_attention_backend"
 
 
-def register_hooks(on_claim: Callable[["ServerArgs"], None]) -> None:
-    """`on_claim` is called in the front end of each server that uses our backend."""
-    first = functools.partial(_check_flags, on_claim)
-    hook_steps(lambda args: bool(parts_in_use(args)), first, _check_models, _resolve_speculation)
+def register_hooks() -> None:
+    steps = _check_flags, _check_models, _resolve_speculation
+    hook_steps(lambda args: bool(parts_in_use(args)), *steps)
 
 
 def parts_in_use(server_args: "ServerArgs") -> set[Part]:
@@ -52,9 +49,7 @@ def _fields_naming_us(server_args: "ServerArgs", *fields: str) -> list[str]:
     return [field for field in fields if getattr(resolving_view(server_args), field) == BACKEND]
 
 
-def _check_flags(
-    on_claim: Callable[["ServerArgs"], None], server_args: "ServerArgs", sglang_step: Step
-) -> None:
+def _check_flags(server_args: "ServerArgs", sglang_step: Step) -> None:
     args = resolving_view(server_args)
     if uses_ddtree(server_args):
         declare(server_args, speculative_algorithm=ALGORITHM)
@@ -66,7 +61,6 @@ def _check_flags(
     raise_if_any(checks.as_given(args, options_of(server_args), in_use), in_use)
     if Part.ATTENTION in in_use:
         claim(server_args)
-        on_claim(server_args)
     sglang_step(server_args)
 
 

@@ -1,6 +1,7 @@
 """Hooks into SGLang's scheduler: the slots that a step needs, and where an accepted run ends."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -9,10 +10,13 @@ from sglang.srt.runtime_context import get_spec
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.compat.installed import sglang_api
 from sglang_ddtree.names import ALGORITHM
+from sglang_ddtree.speculation import step_reports
 
 if TYPE_CHECKING:
     from sglang.srt.managers.schedule_batch import Req
     from sglang.srt.managers.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 
@@ -22,6 +26,7 @@ def install_hooks() -> None:
     sglang_api.reserve_slots(_reserved_slots)
     sglang_api.truncate_accepted_tokens(_cut_run)
     sglang_api.honour_seeds()
+    step_reports.install_hook()
     for target, hook in (
         (f"{_SCHEDULER}.init_req_max_new_tokens", _leave_room_for_a_tree),
         ("sglang.srt.speculative.spec_utils.spec_need_hidden_states", _relays_hidden_states),
@@ -32,6 +37,7 @@ def install_hooks() -> None:
     ):
         hooks.wrap(target, hook)
     hooks.show_in_server_info("speculation", _widths)
+    logger.info("ddtree: trees of %(budget)d drafts, from blocks of %(block_size)d", _widths())
 
 
 def _reserved_slots() -> int:

@@ -1,6 +1,6 @@
 """One DDTREE step: draft a tree, verify it, pick at every node, and keep the path that matches.
 
-Only grammars and `ddtree_steps` read anything on the host.
+Only grammars wait for anything on the host.
 """
 
 import functools
@@ -21,10 +21,11 @@ from sglang_ddtree.ops import device
 from sglang_ddtree.settings.refusals import Part, refuse
 from sglang_ddtree.speculation import sampling, verify
 from sglang_ddtree.speculation.commit import Committer, kv_buffers
-from sglang_ddtree.speculation.host_tree import HostTree, report_steps
+from sglang_ddtree.speculation.host_tree import HostTree
 from sglang_ddtree.speculation.penalties import Penalties
 from sglang_ddtree.speculation.sources import Source
 from sglang_ddtree.speculation.sources.dflash import DFlashSource
+from sglang_ddtree.speculation.step_reports import report_steps
 from sglang_ddtree.speculation.window import Window
 
 if TYPE_CHECKING:

@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 from scipy import stats
@@ -259,6 +260,15 @@ def test_an_empty_batch(device):
 def test_bad_arguments_are_named(logits, roots, budget, message):
     with pytest.raises(ValueError, match=message):
         ops.build_tree(logits, torch.tensor(roots), budget)
+
+
+def test_numpys_integers_count_and_its_arrays_are_named():
+    logits, roots = torch.zeros(1, 2, 3), torch.tensor([0])
+    assert ops.build_tree(logits, roots, np.int64(8)).tokens.shape == (1, 9)
+    with pytest.raises(ValueError, match="logits must be a torch tensor, not ndarray"):
+        ops.build_tree(logits.numpy(), roots, 8)
+    with pytest.raises(ValueError, match="root_tokens must be a torch tensor, not list"):
+        ops.build_tree(logits, [0], 8)
 
 
 def test_picks_must_match_the_tree():

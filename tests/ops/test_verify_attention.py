@@ -192,6 +192,8 @@ def test_float32_on_a_cpu():
         ("slots", lambda slots: slots[:, :4], "too few for 5 nodes"),
         ("slots", lambda slots: slots.float(), "slots must be torch.int32"),
         ("prefix_lens", lambda lens: lens[:1], r"prefix_lens must have shape \[2\]"),
+        ("prefix_lens", lambda lens: lens.tolist(), "prefix_lens must be a torch tensor, not list"),
+        ("kv_pool", lambda pool: None, "kv_pool must be a torch tensor"),
         ("mask", lambda mask: tree_mask(FORKED), r"mask must have shape \[2, 5, 5\]"),
         ("mask", lambda mask: mask.float(), "mask must be torch.bool"),
         ("sm_scale", lambda scale: float("nan"), "sm_scale must be finite"),

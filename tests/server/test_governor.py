@@ -1,6 +1,7 @@
 """The governor in the real server: switching changes no answer, and costs the drafter nothing."""
 
 import re
+import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
@@ -45,7 +46,7 @@ def test_switching_every_few_steps_gives_the_text_of_no_speculation(served, refe
     assert widths_that_ran(served, before) == before["widths"]
     for (prompt, tokens), answer in zip(asks, answers, strict=True):
         assert_greedy(served, prompt, answer.tokens)
-        if not ON_GPU:
+        if not ON_GPU and served.model == models.TARGET:
             assert answer.tokens == chat.ask(reference.client, prompt, tokens).tokens
     assert_no_slot_is_lost(served)
 
@@ -163,4 +164,42 @@ def test_an_operator_forces_a_width_with_the_admin_key(released, monkeypatch):
     assert metric("width{") == OFF
     assert (metric('reason{.*reason="forced"'), metric('reason{.*reason="probe"')) == (1, 0)
     assert metric("switches_total") == state["switches"] > 0
-    assert metric('width_seconds_total{width="1"') == pytest.approx(state["seconds"]["1"])
+    assert metric('width_seconds_total{.*width="1"') == pytest.approx(state["seconds"]["1"])
+    ours = re.findall(r"^sglang:ddtree_.*", metrics, re.MULTILINE)
+    assert all('model_name="' in line for line in ours)
+    assert state["estimated_gain"] == 1
+
+
+@on("ddtree", "dflash", "eagle3-tree")
+def test_a_reply_counts_the_drafts_that_were_verified(served):
+    for width in governor_of(served)["widths"][:2]:
+        steps_for(served, prompt_of(20), 4, [width])  # after a pause, EAGLE3 drafts a step later
+        reply, steps = steps_for(served, prompt_of(20), 24, [width])
+        proposed, correct = (
+            reply.meta[f"spec_num_{key}_drafts"] for key in ("proposed", "correct")
+        )
+        assert proposed == steps * (width - 1)
+        assert reply.meta["spec_accept_rate"] == (correct / proposed if proposed else 0)
+
+
+@on("dflash")
+def test_the_metrics_count_the_drafts_that_were_verified(served):
+    """SGLang reports every 40 steps, and half of those verify 7 drafts."""
+    steps_for(served, prompt_of(20), 300, [OFF, 8])
+    metrics = served.server.call("/metrics")
+    length, rate = (
+        float(re.search(rf"^sglang:spec_accept_{key}{{.* (\S+)$", metrics, re.MULTILINE)[1])
+        for key in ("length", "rate")
+    )
+    assert rate == pytest.approx((length - 1) / 3.5, rel=0.06)
+
+
+@on("ddtree")
+def test_the_log_says_once_what_runs_and_then_switches_at_a_bounded_rate(served):
+    started, before = time.monotonic(), served.server.log().count("ddtree: width ")
+    steps_for(served, prompt_of(20), 60, [OFF, 4])
+    log = served.server.log()
+    assert log.count("ddtree: trees of 32 drafts, from blocks of 8") == 1
+    assert log.count("chooses among widths 1, 4, 8, 16, 33") == log.count("patches applied") == 1
+    assert "Applied" not in log and re.search(r"ddtree: width \d+ \(\w+, \d+ running", log)
+    assert log.count("ddtree: width ") - before <= 1 + (time.monotonic() - started) / 10

@@ -76,15 +76,10 @@ def test_the_gates_open_once_and_only_for_what_the_contest_has_checked(on_sm120)
     opened = {"backend": "trtllm", "preflight": 3}
     assert on_sm120["before the contest"] == {**opened, "fuses": [], "reduces with": "nccl"}
     assert on_sm120["repeating added hooks"] == 0
-    states = [status.partition(":")[0] for status in on_sm120["patches"].values()]
-    assert states == [
-        "not needed",
-        "applied",
-        "applied",
-        "not needed",
-        *["applied"] * 3,
-        "not needed",
-    ]
+    states = {name: status.partition(":")[0] for name, status in on_sm120["patches"].items()}
+    assert states["symmetric-memory"] == states["allreduce-fusion"] == "applied"
+    assert states["first-rank-picks"] == states["memory-reserve"] == "applied"
+    assert states["kimi-drafting"] == states["prefix-merge"] == "not needed"
 
 
 def test_fusion_runs_where_it_is_right_and_nothing_is_quicker(on_sm120):

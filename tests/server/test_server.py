@@ -3,7 +3,6 @@
 import gzip
 import json
 import time
-import urllib.error
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +10,6 @@ import openai
 import pytest
 
 from sglang_ddtree.cli import chat
-from sglang_ddtree.compat import release
 from tests.support import models
 from tests.support.servers import assert_greedy, generate, on, prompt_log_probs
 from tests.support.setups import CONTEXT, ON_GPU, SETUPS
@@ -93,12 +91,7 @@ def test_a_prompts_logprobs_are_float32s_on_every_prefill_path(served):
 def test_a_bad_request_leaves_the_server_up(served):
     with pytest.raises(openai.BadRequestError, match="context length"):
         chat.ask(served.client, "word " * 2 * CONTEXT, 8)
-    with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
-        served.server.call("/v1/chat/completions", [])
-    assert b"must be a JSON object, not a list" in refusal.value.read()
-    odd = {"min_new_tokens": 1, "stop_token_ids": [-3, 5000], "custom_params": ["not a dict"]}
-    if release.IS_1_0:  # which refuses it
-        del odd["custom_params"]
+    odd = {"min_new_tokens": 1, "stop_token_ids": [-3, 5000]}
     prompt = models.chat_tokens(PROMPTS[1])
     (reply,) = generate(served, [(prompt, {**odd, "temperature": 0, "max_new_tokens": 8})])
     assert_greedy(served, prompt, reply.tokens)

@@ -84,8 +84,10 @@ def _strings(node, tree):
 def _first_arguments(*functions):
     return {
         text
-        for tree in OURS.values()
+        for file, tree in OURS.items()
         for call in _nodes(tree, ast.Call)
+        if not file.endswith("compat/hooks.py")
+        or isinstance(next(iter(call.args), None), ast.Constant)
         if ast.unparse(call.func) in functions and "RESOLUTION_STEP" not in ast.unparse(call)
         for text in _strings(call.args[0], tree)
     }
@@ -135,7 +137,11 @@ def _names(*kinds):
 
 
 def test_the_table_has_exactly_the_hooks():
-    hooked = {path for path in _first_arguments("hooks.wrap", "wrap") if path.startswith("sglang.")}
+    hooked = {
+        path
+        for path in _first_arguments("hooks.wrap", "hooks.wrap_front_end", "wrap")
+        if path.startswith("sglang.")
+    }
     assert hooked == {point.path for point in POINTS if point.kind is Kind.HOOK}
 
 

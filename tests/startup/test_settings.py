@@ -40,7 +40,13 @@ def test_a_refusal_lists_every_conflict_with_no_traceback():
 
 @pytest.mark.parametrize("name", ["demo-ddtree", "kimi-k2.6-ddtree"])
 @pytest.mark.parametrize(
-    "flag", ["--enable-hierarchical-cache", "--enable-mixed-chunk", "--ddtree-governor-max-batch 0"]
+    "flag",
+    [
+        "--enable-hierarchical-cache",
+        "--enable-mixed-chunk",
+        "--ddtree-governor-max-batch 0",
+        "--lora-paths mine=adapter",
+    ],
 )
 def test_following_the_remedy_ends_the_refusal(resolve, name, flag):
     with pytest.raises(UnsupportedError) as refusal:

@@ -7,6 +7,8 @@ import torch
 
 NOISY_RANK = {"FAULT_NOISY_RANK": "1"}
 UNPATCHED_MERGE = {"FAULT_UNPATCHED_MERGE": "1"}
+NO_PINNING = {"FAULT_NO_PINNING": "1"}
+TORCH_EXPERTS = {"FAULT_TORCH_EXPERTS": "1"}
 SPARE_BYTES = "FAULT_SPARE_BYTES"
 
 _ballast = []
@@ -22,9 +24,32 @@ def register():
     if UNPATCHED_MERGE.keys() <= os.environ.keys():
         rescale = "sglang_ddtree.patches.prefix_merge.Rescaler.forward"
         hooks.wrap(rescale, lambda original, rescaler, sglangs, *args: sglangs(*args))
+    if NO_PINNING.keys() <= os.environ.keys():
+        _Unpinned().__enter__()
+    if TORCH_EXPERTS.keys() <= os.environ.keys():
+        hooks.wrap("sglang.srt.layers.moe.fused_moe_native.moe_forward_native", _own_experts)
     if SPARE_BYTES in os.environ:
         pools = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator"
         hooks.wrap(f"{pools}._profile_available_bytes", _take_the_rest)
+
+
+class _Unpinned(torch.overrides.TorchFunctionMode):
+    """Lets SGLang's LoRA run on a CPU. It pins memory, which takes a GPU's driver."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.pin_memory:
+            return args[0]
+        return function(*args, **{k: v for k, v in (kwargs or {}).items() if k != "pin_memory"})
+
+
+def _own_experts(original, layer, tokens, routing, config):
+    """SGLang's experts for a CPU fail on the -1 that stands for another rank's expert."""
+    output = torch.zeros_like(tokens)
+    for expert, (w13, w2) in enumerate(zip(layer.w13_weight, layer.w2_weight, strict=True)):
+        gate, up = (tokens @ w13.T).chunk(2, dim=-1)
+        share = (routing.topk_weights * (routing.topk_ids == expert)).sum(-1, keepdim=True)
+        output += share * ((torch.nn.functional.silu(gate) * up) @ w2.T)
+    return output
 
 
 def _add_noise(original, scheduler):

@@ -94,6 +94,43 @@ def write_target_as_drafter(folder):
     return edit_config(folder, architectures=["DeepseekV2ForCausalLM"])
 
 
+def write_sparse_target(folder):
+    """The bundled target, whose last MLP is a shared expert beside eight random routed ones."""
+    shutil.copytree(TARGET, folder)
+    generator, mlp = torch.Generator().manual_seed(0), "model.layers.3.mlp"
+    weights = load_file(folder / "model.safetensors")
+    weights[f"{mlp}.gate.weight"] = torch.randn(8, 128, generator=generator).bfloat16()
+    weights[f"{mlp}.gate.e_score_correction_bias"] = torch.zeros(8)
+    for name in ("gate_proj.weight", "up_proj.weight", "down_proj.weight"):
+        trained = weights[f"{mlp}.shared_experts.{name}"] = weights.pop(f"{mlp}.{name}")
+        for expert in range(8):
+            random = torch.randn(trained.shape, generator=generator) * trained.std() / 2
+            weights[f"{mlp}.experts.{expert}.{name}"] = random.bfloat16()
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    return edit_config(folder, **routing, first_k_dense_replace=3, moe_intermediate_size=384)
+
+
+def write_adapter(folder):
+    """A random LoRA adapter for the bundled target's MLPs, and in `merged` the model with it."""
+    merged = shutil.copytree(TARGET, folder / "merged")
+    generator, adapter = torch.Generator().manual_seed(0), {}
+    weights = {name: w.float() for name, w in load_file(merged / "model.safetensors").items()}
+    for name in [name.removesuffix(".weight") for name in weights if "down_proj" in name]:
+        outputs, inputs = weights[f"{name}.weight"].shape
+        down = torch.randn(16, inputs, generator=generator) / 32
+        up = torch.randn(outputs, 16, generator=generator) / 16
+        weights[f"{name}.weight"] += up @ down
+        adapter |= {
+            f"base_model.model.{name}.lora_{x}.weight": w for x, w in (("A", down), ("B", up))
+        }
+    save_file(weights, merged / "model.safetensors", {"format": "pt"})
+    save_file(adapter, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 16, "lora_alpha": 16, "target_modules": ["down_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
 def write_qwen3(folder):
     """Random weights and no MLA."""
     torch.manual_seed(0)

@@ -25,6 +25,7 @@ _SMALL_CHUNKS = {
     "SGLANG_CHUNKED_PREFIX_CACHE_THRESHOLD": "64",
     "SGLANG_MAX_KV_CHUNK_CAPACITY": "128",
 }
+_SESSIONS = "--enable-streaming-session"
 _FP8 = "--kv-cache-dtype fp8_e4m3"
 
 
@@ -43,6 +44,8 @@ class Setup:
     ranks: int = 1  # on a GPU they share the card
     group: str = "small"  # on a GPU, a group's servers start together
     peers: tuple = ()  # the set-ups that its tests compare it with
+    admin_key: str | None = ADMIN_KEY
+    is_forked: bool = True  # from a process that has its imports, on a CPU
     defrags: bool = False
     governed: bool = False  # and forced to its widest, unless a test says otherwise
 
@@ -94,7 +97,7 @@ class Setup:
     def start(self, folder):
         (named, model), (flags, loaded) = self.write(folder), self.overrides()
         flags += [*named, *shlex.split(self.flags), "--tp-size", str(self.ranks)]
-        flags += ["--admin-api-key", ADMIN_KEY]
+        flags += ["--admin-api-key", self.admin_key] if self.admin_key else []
         env = {"HF_MODULES_CACHE": str(folder / "modules")}
         if self.ranks > 1:
             flags += one_card.FLAGS
@@ -102,7 +105,7 @@ class Setup:
             env.update(one_card.ENVIRONMENT if ON_GPU else {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"})
         for plugin in (*loaded, faults, *[sm120_plugin] * ON_GPU):
             env.update(plugins.environment(plugin.__name__, folder / "plugin"))
-        starter = subprocess if ON_GPU else warm.SUBPROCESS
+        starter = warm.SUBPROCESS if self.is_forked and not ON_GPU else subprocess
         with mock.patch("sglang_ddtree.launch.server.subprocess", starter):
             return Server(self.config, *flags, env={**env, **self.env}), model
 
@@ -171,6 +174,13 @@ def _on_two_ranks(kind, peer="kimi-one-rank", **fields):
 
 SETUPS = {
     "reference": Setup("demo-plain", f"--disable-overlap-schedule {_PARSERS}"),
+    "two-front-ends": Setup(
+        "demo-dflash",
+        f"--tokenizer-worker-num 2 --enable-strict-thinking {_PARSERS}",
+        general=False,
+        admin_key=None,
+        is_forked=False,
+    ),
     "plain": Setup("demo-plain", needs="gpu", defrags=True),
     "eagle3-chain": Setup(
         "demo-eagle3", _CHAIN, 1.8, env=rigging.OLD_KIMI, as_kimi=True, governed=True
@@ -183,11 +193,13 @@ SETUPS = {
         governed=True,
         general=False,
     ),
-    "eagle3-tree": Setup("demo-eagle3", "", 2.2, governed=True, defrags=True),
+    "eagle3-tree": Setup("demo-eagle3", _SESSIONS, 2.2, governed=True, defrags=True),
     "eagle3-paged-tree": Setup(
         "demo-eagle3", "--page-size 16", 2.2, needs="gpu", governed=True, defrags=True
     ),
-    "dflash": Setup("demo-dflash", "--enable-metrics", 2.0, governed=True, defrags=True),
+    "dflash": Setup(
+        "demo-dflash", f"--enable-metrics {_SESSIONS}", 2.0, governed=True, defrags=True
+    ),
     # The target drafts for itself, 3 deep. SGLang hides the prompt's first token from a drafter,
     # which costs a chain 0.3 of its 4 tokens a step; losing more means a fault in its attention.
     "mla-drafter-paged-tree": Setup(
@@ -238,7 +250,7 @@ SETUPS = {
     ),
     "ddtree": Setup(
         "demo-ddtree",
-        f"--page-size 16 --random-seed 0 --cuda-graph-bs-decode 1 4 8 {_PARSERS}",
+        f"--page-size 16 --random-seed 0 --cuda-graph-bs-decode 1 4 8 {_PARSERS} {_SESSIONS}",
         3.0,
         env=rigging.SIMULATED_GRAPHS,
         governed=True,
@@ -260,6 +272,23 @@ SETUPS = {
         ranks=2,
         governed=True,
         defrags=True,
+        general=False,
+    ),
+    "ddtree-expert-parallel": Setup(
+        "demo-ddtree",
+        "--ep-size 2 --speculative-ddtree-budget 6 --cuda-graph-bs-decode 4",
+        1.8,
+        write_model=models.write_sparse_target,
+        env={} if ON_GPU else faults.TORCH_EXPERTS,
+        ranks=2,
+        governed=True,
+        general=False,
+    ),
+    "dflash-lora": Setup(
+        "demo-dflash",
+        "--enable-lora --max-lora-rank 16 --lora-target-modules down_proj"
+        + " --lora-backend torch_native" * (not ON_GPU),
+        env={} if ON_GPU else faults.NO_PINNING,
         general=False,
     ),
     "ddtree-small-pool": Setup(

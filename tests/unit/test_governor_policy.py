@@ -305,3 +305,14 @@ def test_graphs_cover_every_batch_that_a_width_serves_with_little_padding():
         kept = TREE.graph_sizes(width, sizes)
         assert kept[:8] == sizes[:8] and kept[-1] == TREE.batch_limit(width)
         assert len(kept) <= 24 and all(b <= 1.25 * (a + 1) for a, b in itertools.pairwise(kept))
+
+
+@pytest.mark.parametrize("cost", [pcie_box, experts, tiny_model])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_estimated_gain_is_near_the_true_one_and_absent_until_it_is_measured(cost, seed):
+    machine, load = Machine(cost, seed), Load(1, 256)
+    machine.hold(0.02, 1)
+    assert machine.policy.gain(33) is None
+    width = settled(machine.hold(120, 1))[-1]  # a width that is far behind is seldom probed
+    true_gain = machine.rate(width, load) / machine.rate(OFF, load)
+    assert machine.policy.gain(width) == pytest.approx(true_gain, rel=0.15)

@@ -1,4 +1,4 @@
-"""Takes assumptions of a GPU out of SGLang's DFLASH worker and its MLA EAGLE3 drafter."""
+"""Takes assumptions of a GPU out of SGLang's speculative workers and its grammars."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +25,16 @@ def _keep_embedding_dtype(
     return inputs
 
 
+def _apply_mask(original: Callable[..., None], logits: Any, vocab_mask: Any) -> None:
+    """SGLang 0.5.23 lacks a CPU's case for the mask of `--enable-strict-thinking`."""
+    from xgrammar import apply_token_bitmask_inplace
+
+    apply_token_bitmask_inplace(logits, vocab_mask, backend="cpu")
+
+
 def install() -> None:
+    grammars = "sglang.srt.constrained.xgrammar_backend.XGrammarGrammarBackend"
+    wrap(f"{grammars}.apply_vocab_mask", _apply_mask)
     wrap("torch.Tensor.record_stream", _skip_record_stream)
     wrap("torch.cuda.synchronize", _skip)
     wrap(

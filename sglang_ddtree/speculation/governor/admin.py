@@ -20,7 +20,7 @@ def _objection(width: object, ladder: Ladder) -> str | None:
 
 def install_front_end_hook() -> None:
     """The scheduler's own refusal reaches a client as a bare `false`."""
-    hooks.wrap(
+    hooks.wrap_front_end(
         "sglang.srt.managers.tokenizer_control_mixin.TokenizerControlMixin.set_internal_state",
         _refuse_with_a_reason,
     )

@@ -35,6 +35,11 @@ class Load:
     def octaves(self) -> Point:
         return math.log2(self.requests), math.log2(self.context + _NEGLIGIBLE_CONTEXT)
 
+    @property
+    def cell(self) -> Point:
+        x, y = self.octaves
+        return round(2 * x) / 2, round(2 * y) / 2
+
     def is_like(self, other: "Load") -> bool:
         return math.dist(self.octaves, other.octaves) <= _SAME_LOAD_OCTAVES
 
@@ -112,14 +117,16 @@ class StepCosts:
 
     def at(self, load: Load, now: float, keep: bool = False) -> Belief:
         """A new load starts from the nearest known one. Only a kept belief can learn."""
-        x, y = load.octaves
-        cell = round(2 * x) / 2, round(2 * y) / 2
-        belief = self._beliefs.get(cell) or self._guess(cell, now)
+        belief = self._beliefs.get(load.cell) or self._guess(load.cell, now)
         belief.widen(_DRIFT_IN_A_SECOND**2 * (now - belief.as_of))
         belief.as_of = now
         if keep:
-            self._beliefs[cell] = belief
+            self._beliefs[load.cell] = belief
         return belief
+
+    def peek(self, load: Load) -> Belief:
+        """What `at` would start from, without ageing it."""
+        return self._beliefs.get(load.cell) or self._guess(load.cell, 0.0)
 
     def _guess(self, cell: Point, now: float) -> Belief:
         never = np.zeros(self._rungs)

@@ -39,8 +39,8 @@ class Governor:
         self._steps = _STEPS[algorithm](worker)
         self._stopwatch = Stopwatch(policy.ladder, worker.device)
         self._ranks = get_parallel().tp_group
-        with_metrics = get_observability().enable_metrics and self._ranks.rank_in_group == 0
-        self.report = Report(policy, with_metrics)
+        is_first = self._ranks.rank_in_group == 0
+        self.report = Report(policy, is_first and get_observability().enable_metrics, is_first)
         self._started = time.monotonic()
         self._width, self._load = OFF, Load(0, 0)  # of the step that was last prepared
 

@@ -20,6 +20,7 @@ _EXPLORE_GAIN = 0.05  # that a width could have, at a load where it is little kn
 _EXPLORATIONS = 2
 _PROBE_EVERY_SECONDS = 2.0
 _PROBE_STEPS = 4
+_GAIN_ERROR = 0.25  # the most with which a gain is still reported
 _PAUSE_SECONDS = 2.0  # steps further apart than this are not compared
 # The share of its time that the server may lose to probing its closest rival, and each other.
 _RIVAL_SHARE, _OUTSIDER_SHARE = 0.008, 0.001
@@ -100,6 +101,22 @@ class Policy:
         if self._probe is not None:
             return self._probe.width, Reason.PROBE
         return self._settled, Reason.MEASURED
+
+    def gain(self, width: int) -> float | None:
+        """Tokens a second at this width over those of no speculation, at the latest step's load.
+
+        None until the two have been timed closely enough, at this load or near it.
+        """
+        if (rung := self._rung_of[width]) == 0:
+            return 1.0
+        if self._run is None:
+            return None
+        belief = self._costs.peek(self._run.load)
+        if belief.variances_from(0)[rung] > _GAIN_ERROR**2:
+            return None
+        return float(
+            self._acceptance.estimate()[0][rung] / np.exp(belief.mean[rung] - belief.mean[0])
+        )
 
     def _baseline_for(self, width: int, load: Load) -> Run | None:
         """The latest run, if it has this width and could be compared with one that starts now."""

@@ -12,7 +12,8 @@ from sglang_ddtree import ops
 from sglang_ddtree.compat.installed import sglang_api
 from sglang_ddtree.settings.refusals import Part, refuse
 from sglang_ddtree.speculation import sampling, verify
-from sglang_ddtree.speculation.host_tree import HostTree, report_steps
+from sglang_ddtree.speculation.host_tree import HostTree
+from sglang_ddtree.speculation.step_reports import report_steps
 from sglang_ddtree.speculation.steps import Evidence
 from sglang_ddtree.speculation.steps.backlog import Backlog
 from sglang_ddtree.speculation.steps.replay import DecodeReplay, Roots, can_replay

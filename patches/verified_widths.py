@@ -1,0 +1,55 @@
+"""Makes SGLang's acceptance figures count the drafts that were verified.
+
+It takes every step for one of the full width. It does add up a length for each request and step,
+its *cap*, which only ragged verification sets. Here that carries the governor's width.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_spec
+
+from sglang_ddtree.compat import hooks
+from sglang_ddtree.patches.status import State, Status
+
+_REPORTER = "sglang.srt.managers.scheduler_components.metrics_reporter.SchedulerMetricsReporter"
+
+
+@functools.cache
+def apply() -> Status:
+    hooks.wrap(f"{_REPORTER}.snapshot_spec_decode_metrics", _note_the_width)
+    hooks.wrap(f"{_REPORTER}.report_decode_stats", _report_at_the_mean_width)
+    return Status(State.APPLIED, "acceptance rates count the drafts that each step verified")
+
+
+def _note_the_width(original: Callable[..., None], reporter: Any, batch: Any, result: Any) -> None:
+    """SGLang calls this once a step's result is on the host, before it counts anything."""
+    result.cap_lens = torch.full([len(batch.reqs)], result.speculative_num_draft_tokens)
+    original(reporter, batch, result)
+
+
+def _report_at_the_mean_width(
+    original: Callable[..., None], reporter: Any, *args: Any, **named: Any
+) -> None:
+    steps = reporter.spec_num_forward_ct
+    if not steps or reporter.forward_ct_decode % reporter.decode_log_interval:
+        return original(reporter, *args, **named)
+    with get_spec().override(speculative_num_draft_tokens=reporter.spec_num_cap_tokens / steps):
+        original(reporter, *args, **named)
+
+
+def install_front_end_hook() -> None:
+    manager = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
+    hooks.wrap_front_end(f"{manager}._calculate_spec_decoding_metrics", _recount)
+
+
+def _recount(
+    original: Callable[..., None], manager: Any, meta: dict[str, Any], outputs: Any, row: int
+) -> None:
+    original(manager, meta, outputs, row)
+    if "spec_cap_length" in meta:
+        proposed = outputs.spec_num_cap_tokens[row] - meta["spec_verify_ct"]
+        meta["spec_num_proposed_drafts"] = proposed
+        meta["spec_accept_rate"] = meta["spec_num_correct_drafts"] / max(proposed, 1)

@@ -1,0 +1,97 @@
+"""Keeps an update of the target's weights from ruining the drafter, or from ending the server."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.managers import io_struct
+from sglang.srt.runtime_context import get_model, get_spec
+
+from sglang_ddtree.compat import hooks
+from sglang_ddtree.names import ALGORITHM, GOVERNOR_FLAG
+from sglang_ddtree.patches.status import State, Status
+
+logger = logging.getLogger(__name__)
+
+_MANAGER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+_UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
+_NO_RECAPTURE = (
+    f"{ALGORITHM} and {GOVERNOR_FLAG} auto do not support recapture_cuda_graph. Leave it out: "
+    "weights are replaced in place, so the graphs stay right."
+)
+
+
+@functools.cache
+def apply(uses_own_steps: bool) -> Status:
+    # A model's own multi-token head comes from the target's checkpoint, and is updated with it.
+    spares = get_spec().speculative_draft_model_path not in (None, get_model().model_path)
+    for route, reply in (
+        ("disk", io_struct.UpdateWeightFromDiskReqOutput),
+        ("tensor", io_struct.UpdateWeightsFromTensorReqOutput),
+        ("distributed", io_struct.UpdateWeightsFromDistributedReqOutput),
+        ("ipc", io_struct.UpdateWeightsFromIPCReqOutput),
+    ):
+        hook = functools.partial(_update, reply, spares, uses_own_steps)
+        hooks.wrap(f"{_MANAGER}.update_weights_from_{route}", hook)
+    hooks.wrap(f"{_UPDATER}.update_weights_from_disk", _load_or_restore)
+    drafter = ", and the drafter keeps its own weights" * spares
+    return Status(State.APPLIED, f"an update that fails is reported{drafter}")
+
+
+def _update(
+    reply: Callable[..., Any],
+    spares_drafter: bool,
+    uses_own_steps: bool,
+    original: Callable[..., Any],
+    manager: Any,
+    request: Any,
+) -> Any:
+    if uses_own_steps and getattr(request, "recapture_cuda_graph", False):
+        return reply(success=False, message=_NO_RECAPTURE)
+    hides = spares_drafter and getattr(request, "selector", "all") == "all"
+    try:
+        with _without_drafter(manager) if hides else contextlib.nullcontext():
+            return original(manager, request)
+    except Exception as error:
+        logger.exception("ddtree: a weight update failed.")
+        message = f"The update failed, and may have replaced some weights: {error!r}"
+        return reply(success=False, message=message)
+
+
+@contextlib.contextmanager
+def _without_drafter(manager: Any) -> Iterator[None]:
+    drafter, manager.draft_worker = manager.draft_worker, None
+    try:
+        yield
+    finally:
+        manager.draft_worker = drafter
+
+
+def _load_or_restore(
+    original: Callable[..., tuple[bool, str]],
+    updater: Any,
+    path: str,
+    load_format: str,
+    **options: Any,
+) -> tuple[bool, str]:
+    """SGLang 0.5.23 rolls back by loading the checkpoint that has just failed."""
+    try:
+        LoadConfig(load_format=load_format)
+    except ValueError as error:
+        return False, f"load_format is not valid: {error}"
+    before = updater.model_config.model_path
+    try:
+        succeeded, message = original(updater, path, load_format, **options)
+    except Exception as error:
+        is_restored, why_not = original(updater, before, get_model().load_format)
+        outcome = "were loaded again" if is_restored else f"could not be restored ({why_not})"
+        succeeded, message = (
+            False,
+            f"Failed to load {path}: {error!r}. Those of {before} {outcome}.",
+        )
+    if not succeeded:
+        updater.model_config.model_path = before
+    return succeeded, message

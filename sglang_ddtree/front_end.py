@@ -1,0 +1,36 @@
+"""Starts our parts in the front end of one of our servers: the process that takes requests."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from sglang_ddtree.compat import hooks
+from sglang_ddtree.settings.options import is_claimed, options_of, uses_own_steps
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
+
+
+def register_hooks() -> None:
+    hooks.wrap("sglang.srt.runtime_context.publish", _prepare)
+
+
+def _prepare(original: Callable[..., Any], server_args: "ServerArgs", **options: Any) -> Any:
+    context = original(server_args, **options)
+    if options["role"] == "tokenizer":
+        hooks.set_front_end(is_claimed(server_args))
+        if is_claimed(server_args):
+            _start_parts(server_args)
+    return context
+
+
+def _start_parts(server_args: "ServerArgs") -> None:
+    from sglang_ddtree.patches import memory_release, requests, verified_widths
+
+    options = options_of(server_args)
+    requests.install_front_end_hooks()
+    memory_release.install_front_end_hook(uses_own_steps(server_args) or options.defrag)
+    if options.governor:
+        from sglang_ddtree.speculation.governor import admin
+
+        admin.install_front_end_hook()
+        verified_widths.install_front_end_hook()
