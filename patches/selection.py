@@ -14,6 +14,7 @@ from sglang_ddtree.patches import (
     kimi_drafting,
     memory_release,
     memory_reserve,
+    mixed_chunks,
     prefix_merge,
     requests,
     sessions,
@@ -44,6 +45,7 @@ PATCHES = {
     "weight-updates": weight_updates,
     "memory-release": memory_release,
     "verified-widths": verified_widths,
+    "mixed-chunks": mixed_chunks,
 }
 
 
@@ -75,6 +77,11 @@ def _unwanted(server_args: "ServerArgs", has_governor: bool) -> dict[str, str | 
             None
             if args.enable_streaming_session and args.speculative_algorithm
             else "nothing drafts for a streaming session"
+        ),
+        "mixed-chunks": (
+            None
+            if args.enable_mixed_chunk and args.speculative_algorithm
+            else "nothing drafts beside mixed chunks"
         ),
         "weight-updates": None,
         "memory-release": None,

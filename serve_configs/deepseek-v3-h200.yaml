@@ -13,4 +13,4 @@ speculative-algorithm: EAGLE  # the head is in the checkpoint, so no drafter is 
 speculative-num-steps: 3
 speculative-eagle-topk: 1
 speculative-num-draft-tokens: 4
-speculative-adaptive: true  # SGLang's own back-off, because the governor cannot pause this head
+ddtree-governor: auto

@@ -112,7 +112,9 @@ POINTS = (
     *_at(
         "managers.scheduler.Scheduler",
         hook="init_model_worker init_memory_pools init_all_cuda_graphs get_init_info "
-        "init_req_max_new_tokens get_next_batch_to_run maybe_sleep_on_idle get_internal_state",
+        "init_req_max_new_tokens get_next_batch_to_run maybe_sleep_on_idle get_internal_state "
+        "_get_new_batch_prefill_raw",
+        set="is_mixed_chunk",
     ),
     *_at(_RESULTS, _UNTIL_0_5, hook="_resolve_spec_v2_tokens"),
     *_at(_RESULTS, _SINCE_1_0, hook="_settle_spec_v2_verify _can_emit_before_retire"),
@@ -130,6 +132,7 @@ POINTS = (
     *_at("managers.schedule_batch.ReqKvInfo", _UNTIL_0_5, set="kv_committed_len"),
     *_at("managers.req.ReqKvInfo", _SINCE_1_0, set="kv_committed_len"),
     # The KV pool and the radix tree.
+    *_at("managers.cache_controller.HiCacheController", hook="start_writing start_loading"),
     *_at(
         "mem_cache.allocation_sizing",
         _UNTIL_0_5,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.environ import envs
-from sglang.srt.runtime_context import get_observability, get_parallel, get_schedule
+from sglang.srt.runtime_context import get_observability, get_parallel
 
 from sglang_ddtree.compat import hooks, lagging
 from sglang_ddtree.compat.installed import sglang_api
@@ -39,7 +39,7 @@ def install_hooks() -> None:
 def _start(original: Callable[[Any], Any], scheduler: "Scheduler") -> Any:
     cache, ranks = scheduler.tree_cache, get_parallel().tp_group
     report = Report(get_observability().enable_metrics and ranks.rank_in_group == 0)
-    settle, agree = functools.partial(_settle, scheduler), functools.partial(_lowest, ranks)
+    settle, agree = functools.partial(lagging.settle, scheduler), functools.partial(_lowest, ranks)
     repairer = Repairer(cache, _buffers(scheduler), report, settle, agree)
     repairer.pool.warm_up()
 
@@ -86,17 +86,6 @@ def _tick(
 
     repairer.tick(scheduler.forward_ct, requests, is_idle=last_batch is None)
     return original(scheduler, running_batch, last_batch)
-
-
-def _settle(scheduler: "Scheduler") -> None:
-    """The drafter's pool may lag: in the governor's backlog, or on a stream of DFLASH's own."""
-    has_own_stream = not get_schedule().disable_overlap_schedule and scheduler.device == "cuda"
-    with torch.cuda.stream(scheduler.forward_stream if has_own_stream else None):
-        lagging.catch_up()
-        if scheduler.spec_algorithm.is_dflash():
-            sglang_api.await_draft_cache(scheduler.draft_worker)
-    if has_own_stream:
-        torch.cuda.current_stream().wait_stream(scheduler.forward_stream)
 
 
 def _lowest(ranks: Any, state: int) -> int:

@@ -14,7 +14,7 @@ from sglang_ddtree.settings.refusals import Conflict, Part
 
 # The others build masks as wide as the context, or verify ragged batches.
 _VERIFIED = ("EAGLE", "EAGLE3", "DFLASH", "STANDALONE", ALGORITHM)
-_GOVERNED = (ALGORITHM, "DFLASH", "EAGLE3")
+_GOVERNED = (ALGORITHM, "DFLASH", "EAGLE3", "EAGLE", "NEXTN")
 _LARGEST_PAGE = 512  # two must fit one launch of a repair
 
 

@@ -89,7 +89,7 @@ FEATURES = (
     ),
     Feature("pipeline parallelism", {"pp_size": (1,)}, _ONE_POOL, _SEVERAL_BATCHES),
     Feature("disaggregation", {"disaggregation_mode": ("null",)}, _ONE_POOL, _OUTSIDE_POOL),
-    Feature("the hierarchical cache", _on("enable_hierarchical_cache"), _ONE_POOL, _OUTSIDE_POOL),
+    Feature("the hierarchical cache", _on("enable_hierarchical_cache"), _DEFRAG, _SLOTS_ELSEWHERE),
     Feature(
         "an external KV cache",
         _on("enable_lmcache", "enable_flexkv", "enable_unified_cache_external_linker"),
@@ -99,7 +99,6 @@ FEATURES = (
     Feature(
         "returning routed experts", _on("enable_return_routed_experts"), _ONE_POOL, _OUTSIDE_POOL
     ),
-    Feature("decoding inside prefill batches", _on("enable_mixed_chunk"), _STEPS, _NOT_IN_STEPS),
     Feature(
         "returning hidden states",
         _on("enable_return_hidden_states", "return_hidden_states_mode"),

@@ -23,6 +23,7 @@ class DDTreeAlgorithm(CustomSpecAlgo):
     is_dflash_family = _DFLASH.is_dflash_family
     supports_target_verify_for_draft = _DFLASH.supports_target_verify_for_draft
     supports_prefill_shared_read_done = _DFLASH.supports_prefill_shared_read_done
+    supports_mixed_chunk = _DFLASH.supports_mixed_chunk
     # The scheduler calls these, though the base class lacks them.
     need_topk = _DFLASH.need_topk
     carries_draft_hidden_states = _DFLASH.carries_draft_hidden_states

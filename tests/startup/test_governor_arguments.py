@@ -41,7 +41,7 @@ def test_a_config_file_sets_it(resolve, tmp_path, line, governed):
     [
         (f"{EAGLE3} {AUTO} --speculative-adaptive", r"auto .*\(--speculative-adaptive\)"),
         (f"{DDTREE} {AUTO} --speculative-adaptive", r"auto .*\(--speculative-adaptive\)"),
-        (f"{DFLASH} {AUTO} --enable-hierarchical-cache", "--enable-hierarchical-cache"),
+        (f"{DFLASH} {AUTO} --enable-lora", "--enable-lora"),
         (f"{EAGLE3} {AUTO} --speculative-use-rejection-sampling", "rejection sampling"),
         (AUTO, "a server without --speculative-algorithm"),
         (f"{AUTO} --speculative-algorithm STANDALONE", "STANDALONE. Use one of DDTREE, DFLASH"),

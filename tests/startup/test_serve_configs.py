@@ -21,9 +21,7 @@ def test_sglang_parses_it(name):
     load_plugins()
     args = prepare_server_args(["--config", str(CONFIGS[name])])
     assert (args.attention_backend, args.host) == ("ddtree", "127.0.0.1")
-    assert options_of(args).governor == (
-        args.speculative_algorithm in ("DDTREE", "DFLASH", "EAGLE3")
-    )
+    assert options_of(args).governor == (args.speculative_algorithm is not None)
     assert name.startswith("demo") or "Estimated KV capacity" in CONFIGS[name].read_text()
 
 

@@ -24,16 +24,16 @@ def config(name):
 
 
 def test_a_refusal_lists_every_conflict_with_no_traceback():
-    flags = ["--enable-hierarchical-cache", "--enable-mixed-chunk", "--dcp-size", "2"]
+    flags = ["--pp-size", "2", "--enable-lora", "--dcp-size", "2"]
     done = warm.run([sys.executable, "-m", "sglang_ddtree.cli", "serve", "demo-ddtree", *flags])
     assert done.returncode != 0 and "Traceback" not in done.stderr
     assert done.stderr.splitlines()[-4:] == [
         "The ddtree backend does not support decode context parallelism (--dcp-size 2). Leave that "
         "flag out.",
-        "DDTREE and --ddtree-governor auto do not support the hierarchical cache "
-        "(--enable-hierarchical-cache). Leave that flag out.",
-        "DDTREE and --ddtree-governor auto do not support decoding inside prefill batches "
-        "(--enable-mixed-chunk). Leave that flag out.",
+        "DDTREE and --ddtree-governor auto do not support pipeline parallelism "
+        "(--pp-size 2). Leave that flag out.",
+        "DDTREE and --ddtree-governor auto do not support LoRA "
+        "(--enable-lora). Leave that flag out.",
         "Or add: --attention-backend triton --speculative-algorithm DFLASH --ddtree-governor off",
     ]
 
@@ -42,8 +42,7 @@ def test_a_refusal_lists_every_conflict_with_no_traceback():
 @pytest.mark.parametrize(
     "flag",
     [
-        "--enable-hierarchical-cache",
-        "--enable-mixed-chunk",
+        "--enable-return-hidden-states",
         "--ddtree-governor-max-batch 0",
         "--lora-paths mine=adapter",
     ],

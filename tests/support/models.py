@@ -111,6 +111,23 @@ def write_sparse_target(folder):
     return edit_config(folder, **routing, first_k_dense_replace=3, moe_intermediate_size=384)
 
 
+def write_target_with_head(folder):
+    """The sparse target with a multi-token head, which is its last layer again. That sees mostly
+    the next token's embedding, so its guesses are poor."""
+    weights = load_file(write_sparse_target(folder) / "model.safetensors")
+    head = {
+        name.replace("layers.3.", "layers.4."): weight.clone()
+        for name, weight in weights.items()
+        if "layers.3." in name
+    }
+    ones, identity = torch.ones(128).bfloat16(), torch.eye(128).bfloat16()
+    head["model.layers.4.enorm.weight"], head["model.layers.4.hnorm.weight"] = ones, ones.clone()
+    head["model.layers.4.eh_proj.weight"] = torch.cat([identity, identity / 8], dim=1) / 16
+    head["model.layers.4.shared_head.norm.weight"] = weights["model.norm.weight"].clone()
+    save_file(weights | head, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
 def write_adapter(folder):
     """A random LoRA adapter for the bundled target's MLPs, and in `merged` the model with it."""
     merged = shutil.copytree(TARGET, folder / "merged")

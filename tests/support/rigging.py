@@ -22,6 +22,7 @@ SLOW_RANK = {"RIGGING_SLOW_RANK": "True"}
 OLD_KIMI = {"RIGGING_OLD_KIMI": "True"}  # as before SGLang let a drafter into Kimi's wrapper
 
 _replayed = 0
+_mixed = {"penalised": 0, "others": 0}
 
 
 def dictate(trees):
@@ -64,7 +65,9 @@ def register():
         hooks.wrap(f"{governor}.governor.Governor._choose", _dictate_widths)
         hooks.wrap(f"{governor}.policy.Policy.observe", _skew_timings)
         hooks.wrap("sglang_ddtree.speculation.steps.replay.DecodeReplay.step", _count_replays)
+        hooks.wrap(f"{governor}.governor.Governor.forward", _count_mixed_steps)
         hooks.show_in_server_info("replayed", lambda: _replayed)
+        hooks.show_in_server_info("mixed", lambda: dict(_mixed))
 
     if "RIGGING_OLD_KIMI" in os.environ and "sglang.srt.managers.scheduler" in sys.modules:
         hooks.wrap("sglang_ddtree.patches.selection.apply_wanted", _remove_kimis_methods)
@@ -73,6 +76,13 @@ def register():
     governor = "sglang_ddtree.speculation.governor"
     hooks.wrap("sglang_ddtree.speculation.scheduling.install_hooks", rig_worker)
     hooks.wrap("sglang_ddtree.ranks._start_governor", rig_governor)
+
+
+def _count_mixed_steps(original, governor, batch, **options):
+    if batch.forward_mode.is_mixed():
+        penalties = (request.sampling_params.frequency_penalty for request in batch.decoding_reqs)
+        _mixed["penalised" if any(penalties) else "others"] += 1
+    return original(governor, batch, **options)
 
 
 def _remove_kimis_methods(original, *args):

@@ -11,7 +11,7 @@ import torch
 from bench.lib import defrag_plugin, plugins, sm120_plugin, stand_in, stand_in_plugin
 from sglang_ddtree.launch.server import Server
 from sglang_ddtree.names import ALWAYS_CONTEST
-from tests.support import faults, kimi, models, one_card, rigging, warm
+from tests.support import faults, host_cache, kimi, models, one_card, rigging, warm
 
 ON_GPU = torch.cuda.is_available()
 CONTEXT = 640
@@ -26,6 +26,8 @@ _SMALL_CHUNKS = {
     "SGLANG_MAX_KV_CHUNK_CAPACITY": "128",
 }
 _SESSIONS = "--enable-streaming-session"
+_MIXED = "--enable-mixed-chunk"
+_HOST_CACHE = "--enable-hierarchical-cache --hicache-ratio 8 " + host_cache.FLAGS * (not ON_GPU)
 _FP8 = "--kv-cache-dtype fp8_e4m3"
 
 
@@ -38,6 +40,7 @@ class Setup:
     write_model: object = None
     write_drafter: object = None
     env: dict = field(default_factory=dict)
+    plugins: tuple = ()
     needs: str | None = None  # "gpu" or "cpu"
     general: bool = True  # else only the tests that name it use it
     as_kimi: bool = False  # inside Kimi K2.5's wrapper
@@ -103,7 +106,7 @@ class Setup:
             flags += one_card.FLAGS
             loaded += [one_card] * ON_GPU
             env.update(one_card.ENVIRONMENT if ON_GPU else {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"})
-        for plugin in (*loaded, faults, *[sm120_plugin] * ON_GPU):
+        for plugin in (*loaded, *self.plugins, faults, *[sm120_plugin] * ON_GPU):
             env.update(plugins.environment(plugin.__name__, folder / "plugin"))
         starter = warm.SUBPROCESS if self.is_forked and not ON_GPU else subprocess
         with mock.patch("sglang_ddtree.launch.server.subprocess", starter):
@@ -198,7 +201,7 @@ SETUPS = {
         "demo-eagle3", "--page-size 16", 2.2, needs="gpu", governed=True, defrags=True
     ),
     "dflash": Setup(
-        "demo-dflash", f"--enable-metrics {_SESSIONS}", 2.0, governed=True, defrags=True
+        "demo-dflash", f"--enable-metrics {_SESSIONS} {_MIXED}", 2.0, governed=True, defrags=True
     ),
     # The target drafts for itself, 3 deep. SGLang hides the prompt's first token from a drafter,
     # which costs a chain 0.3 of its 4 tokens a step; losing more means a fault in its attention.
@@ -281,6 +284,21 @@ SETUPS = {
         write_model=models.write_sparse_target,
         env={} if ON_GPU else faults.TORCH_EXPERTS,
         ranks=2,
+        governed=True,
+        general=False,
+    ),
+    "nextn": Setup(
+        "demo-plain",
+        f"--speculative-algorithm NEXTN {_CHAIN} {_MIXED}",
+        write_model=models.write_target_with_head,
+        governed=True,
+        general=False,
+    ),
+    "ddtree-agents": Setup(
+        "demo-ddtree",
+        f"{_MIXED} {_HOST_CACHE} --max-total-tokens 1024 --cuda-graph-bs-decode 1 4",
+        env={**rigging.SIMULATED_GRAPHS, **({} if ON_GPU else faults.NO_PINNING)},
+        plugins=() if ON_GPU else (host_cache,),
         governed=True,
         general=False,
     ),

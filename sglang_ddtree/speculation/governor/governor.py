@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from sglang.srt.runtime_context import get_observability, get_parallel
+from sglang.srt.runtime_context import get_memory, get_observability, get_parallel, get_schedule
 
 from sglang_ddtree.compat import hooks, lagging
 from sglang_ddtree.settings.ladder import OFF, Ladder
-from sglang_ddtree.speculation.governor import admin
+from sglang_ddtree.speculation.governor import admin, host_cache
 from sglang_ddtree.speculation.governor.costs import Load
 from sglang_ddtree.speculation.governor.graphs import AnyWidthBackend, LadderGraphs
 from sglang_ddtree.speculation.governor.policy import Policy, Reason
@@ -28,6 +28,7 @@ _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _STEPS: dict[str, Callable[[Any], Steps]] = {
     "DDTREE": TreeSteps,
     "DFLASH": DFlashSteps,
+    "EAGLE": EagleSteps,  # also a model's own multi-token head
     "EAGLE3": EagleSteps,
 }
 
@@ -43,9 +44,20 @@ class Governor:
         self.report = Report(policy, is_first and get_observability().enable_metrics, is_first)
         self._started = time.monotonic()
         self._width, self._load = OFF, Load(0, 0)  # of the step that was last prepared
+        self._is_forming_prefill = False
+
+    def form_prefill(self, original: Callable[..., Any], *args: Any, **named: Any) -> Any:
+        """With mixed chunks, SGLang prepares the running requests in here, and no step follows."""
+        self._is_forming_prefill = True
+        try:
+            return original(*args, **named)
+        finally:
+            self._is_forming_prefill = False
 
     def prepare(self, give_slots: Callable[[Any], None], batch: "ScheduleBatch") -> None:
         """Chooses the width before SGLang allocates, since a step may need no new slots."""
+        if self._is_forming_prefill:
+            return give_slots(batch)
         context = sum(request.kv.kv_committed_len for request in batch.reqs)
         self._load = Load(len(batch.reqs), context)
         # Ranks time their steps differently, and would hang if their widths differed.
@@ -105,5 +117,9 @@ def _start(
     worker.forward_batch_generation = governor.forward
     lagging.register(governor.catch_up)
     hooks.wrap("sglang.srt.speculative.spec_utils.spec_prepare_for_decode", governor.prepare)
+    if get_schedule().enable_mixed_chunk:
+        hooks.wrap(f"{_SCHEDULER}._get_new_batch_prefill_raw", governor.form_prefill)
+    if get_memory().enable_hierarchical_cache:
+        host_cache.install_hooks(functools.partial(lagging.settle, scheduler))
     hooks.show_in_server_info("governor", governor.report.summary)
     admin.install_scheduler_hook(policy)

@@ -1,4 +1,4 @@
-"""EAGLE3's chain or tree, or nothing."""
+"""An EAGLE drafter's chain or tree, or nothing."""
 
 import copy
 from collections.abc import Callable

@@ -1,0 +1,43 @@
+"""Keeps a request out of mixed steps if its logits depend on its own output.
+
+SGLang samples a mixed step as a prefill. Its penalties have not seen the tokens of speculative
+steps, and in 0.5.23 its grammars lack those of the step in flight.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from sglang_ddtree.compat import hooks
+from sglang_ddtree.patches.status import State, Status
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
+    from sglang.srt.managers.scheduler import Scheduler
+
+
+@functools.cache
+def apply() -> Status:
+    hooks.wrap("sglang.srt.managers.scheduler.Scheduler._get_new_batch_prefill_raw", _form_prefill)
+    return Status(State.APPLIED, "no batch with penalties, min_tokens or grammars joins a prefill")
+
+
+def _form_prefill(
+    original: Callable[..., Any],
+    scheduler: "Scheduler",
+    *,
+    running_batch: "ScheduleBatch",
+    **named: Any,
+) -> Any:
+    mixes = scheduler.is_mixed_chunk
+    scheduler.is_mixed_chunk = mixes and not any(map(_depends_on_its_output, running_batch.reqs))
+    try:
+        return original(scheduler, running_batch=running_batch, **named)
+    finally:
+        scheduler.is_mixed_chunk = mixes
+
+
+def _depends_on_its_output(request: "Req") -> bool:
+    params = request.sampling_params
+    counts = params.frequency_penalty or params.presence_penalty or params.min_new_tokens
+    return bool(counts) or params.repetition_penalty != 1 or request.grammar is not None
