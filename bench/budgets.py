@@ -15,9 +15,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python benc
 import openai
 
 from bench.lib import budget_report, machine
-from sglang_ddtree.cli import chat
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.launch.server import Server
+from sglang_ddtree.measure import chat
 from sglang_ddtree.ops.tree import MAX_BUDGET
 
 FORMAT_VERSION = 1

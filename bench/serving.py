@@ -16,18 +16,16 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python bench/serving.py`
 
-import aiohttp
-
-from bench.lib import machine, prompt_files, serving_report, stand_in, users
-from bench.lib.endpoint import Endpoint
+from bench.lib import machine, serving_report, stand_in
 from sglang_ddtree import paths
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.launch.server import Server
+from sglang_ddtree.measure import prompt_files, users
+from sglang_ddtree.measure.endpoint import Endpoint, open_session
 from sglang_ddtree.settings.ladder import AUTO, OFF
 
 FORMAT_VERSION = 1
 _LEAD_IN_SECONDS = 0.25
-_KEEP_ALIVE_SECONDS = 2  # SGLang closes an idle connection at 5, even as a request sets out on it
 _NAMED_WIDTHS = {"auto": AUTO, "off": OFF}
 _SERVERS_HELP = (
     "each a URL, or what to start: a config's name or path, or stand-in[:LAYERS][:bf16][:full], "
@@ -165,8 +163,7 @@ async def _measure(
 ) -> None:
     """`servers` has each one's URL and admin key."""
     async with contextlib.AsyncExitStack() as stack:
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
-        session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
+        session = await stack.enter_async_context(open_session())
         entrants = []
         for name, (url, admin_key) in servers.items():
             endpoint = Endpoint(session, url, args.api_key, admin_key)

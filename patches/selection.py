@@ -89,6 +89,12 @@ def _unwanted(server_args: "ServerArgs", has_governor: bool) -> dict[str, str | 
     }
 
 
+def _has_own_drafter(server_args: "ServerArgs") -> bool:
+    """A model's own multi-token head comes from the target's checkpoint, and is updated with it."""
+    args = resolving_view(server_args)
+    return args.speculative_draft_model_path not in (None, args.model_path)
+
+
 def apply_wanted(
     server_args: "ServerArgs", ladder: Widths | None = None, uses_own_steps: bool = False
 ) -> dict[str, Status]:
@@ -96,7 +102,7 @@ def apply_wanted(
     statuses = {}
     options: dict[object, list[object]] = {
         memory_reserve: [ladder],
-        weight_updates: [uses_own_steps],
+        weight_updates: [_has_own_drafter(server_args), uses_own_steps],
     }
     for name, why_not in _unwanted(server_args, has_governor=ladder is not None).items():
         patch, given = PATCHES[name], options.get(PATCHES[name], [])

@@ -8,7 +8,7 @@ from typing import Any
 
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.managers import io_struct
-from sglang.srt.runtime_context import get_model, get_spec
+from sglang.srt.runtime_context import get_model
 
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.names import ALGORITHM, GOVERNOR_FLAG
@@ -25,19 +25,17 @@ _NO_RECAPTURE = (
 
 
 @functools.cache
-def apply(uses_own_steps: bool) -> Status:
-    # A model's own multi-token head comes from the target's checkpoint, and is updated with it.
-    spares = get_spec().speculative_draft_model_path not in (None, get_model().model_path)
+def apply(spares_drafter: bool = False, uses_own_steps: bool = False) -> Status:
     for route, reply in (
         ("disk", io_struct.UpdateWeightFromDiskReqOutput),
         ("tensor", io_struct.UpdateWeightsFromTensorReqOutput),
         ("distributed", io_struct.UpdateWeightsFromDistributedReqOutput),
         ("ipc", io_struct.UpdateWeightsFromIPCReqOutput),
     ):
-        hook = functools.partial(_update, reply, spares, uses_own_steps)
+        hook = functools.partial(_update, reply, spares_drafter, uses_own_steps)
         hooks.wrap(f"{_MANAGER}.update_weights_from_{route}", hook)
     hooks.wrap(f"{_UPDATER}.update_weights_from_disk", _load_or_restore)
-    drafter = ", and the drafter keeps its own weights" * spares
+    drafter = ", and the drafter keeps its own weights" * spares_drafter
     return Status(State.APPLIED, f"an update that fails is reported{drafter}")
 
 

@@ -10,7 +10,7 @@ import torch
 from filelock import FileLock
 
 from bench.lib import machine
-from sglang_ddtree.cli import chat
+from sglang_ddtree.measure import chat
 from sglang_ddtree.ops.tuning import MMA, WGMMA
 from tests.support.cases import on_kernel_path
 from tests.support.models import TARGET

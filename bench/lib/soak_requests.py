@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from sglang_ddtree.cli import chat
+from sglang_ddtree.measure import chat
 
 _PATTERN = r"    (return|raise|if) [a-z_.]{8,20}"
 _SCHEMA = {

@@ -6,6 +6,7 @@ figures.
 """
 
 import json
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import yaml
 
 from bench.lib import plugins, sm120_plugin, stand_in_plugin
 from sglang_ddtree.errors import CommandError
+from sglang_ddtree.launch import rendezvous
 from sglang_ddtree.launch.server import Server
 
 LABEL = "Kimi TP8 rank stand-in (random weights)"
@@ -205,6 +207,8 @@ def start(
         # Placeholder weights send every token to the same experts: wide steps would be too cheap.
         "SGLANG_SIMULATE_UNIFORM_EXPERTS": "1",
     }
+    if "ddtree" not in words:  # the plugin, which would see to this, is not loaded
+        environment.update(rendezvous.meeting_in(str(folder / f"rendezvous-{uuid.uuid4()}")))
     if plugin is not None:
         environment.update(plugins.environment(plugin, folder))
         environment["SGLANG_PLUGINS"] += f",{plugin.rpartition('.')[2]}"

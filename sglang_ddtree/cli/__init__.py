@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import distributions, version
 
-from sglang_ddtree.cli import build, demo, doctor, serve
+from sglang_ddtree.cli import build, compare, demo, doctor, serve
 from sglang_ddtree.errors import CommandError
 
 
@@ -20,7 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     versions = f"sglang-ddtree {version('sglang-ddtree')} with SGLang {_sglang_version()}"
     parser.add_argument("--version", action="version", version=versions)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in {"serve": serve, "doctor": doctor, "demo": demo, "build": build}.items():
+    for command in (serve, doctor, compare, demo, build):
+        name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)

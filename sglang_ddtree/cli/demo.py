@@ -9,10 +9,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from sglang_ddtree.cli import chat, tree_view
-from sglang_ddtree.cli.chat import Agreement, Answer
+from sglang_ddtree.cli import tree_view
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.launch.server import Server
+from sglang_ddtree.measure import chat
+from sglang_ddtree.measure.chat import Agreement, Answer
 
 _PLAIN, _DDTREE = "demo-plain", "demo-ddtree"
 _CONFIGS = {_PLAIN: "no speculation", "demo-dflash": "DFLASH chain", _DDTREE: "DDTREE tree"}
@@ -21,7 +22,7 @@ The demo's model is a toy, so its answers only look like Python. Watch the token
 Its tok/s shows SGLang's overhead, and a CPU's tok/s says nothing of a GPU's."""
 _NEXT_STEP = """
 Next, run `sglang-ddtree doctor` on your GPU machine, and `sglang-ddtree serve` to list the configs
-for real models."""
+for real models. `sglang-ddtree compare CONFIG` then measures one against stock SGLang."""
 
 
 @dataclass(frozen=True)

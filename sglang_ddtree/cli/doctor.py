@@ -13,6 +13,7 @@ from sglang_ddtree.doctor.findings import Finding, failed
 
 FORMAT_VERSION = 1
 _TUNE = "crossovers.tune"
+_MEASURING = ("kernels.attention", "kernels.trees", "allreduce.contest")
 # Imported one by one, so that a broken installation fails a check and not the command.
 _CHECKS = (
     "software.versions",
@@ -27,9 +28,7 @@ _CHECKS = (
     "software.nvcc",
     "software.patches",
     _TUNE,
-    "kernels.attention",
-    "kernels.trees",
-    "allreduce.contest",
+    *_MEASURING,
 )
 _CRASH_REMEDY = "Mend any failure above. Else free the GPUs, or reinstall SGLang and this package."
 
@@ -41,8 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _findings(tunes: bool) -> Iterator[Finding]:
-    for check in (check for check in _CHECKS if tunes or check != _TUNE):
+def findings(tunes: bool, measures: bool = True) -> Iterator[Finding]:
+    left_out = [_TUNE] * (not tunes) + [*_MEASURING] * (not measures)
+    for check in (check for check in _CHECKS if check not in left_out):
         module, function = check.split(".")
         try:
             yield from getattr(
@@ -60,17 +60,15 @@ def _shown(finding: Finding) -> str:
 
 
 def run(args: argparse.Namespace) -> int:
-    findings, progress = [], sys.stderr if args.json else sys.stdout
+    found, progress = [], sys.stderr if args.json else sys.stdout
     with contextlib.redirect_stdout(sys.stderr):  # what SGLang prints
-        for finding in _findings(args.tune):
-            findings.append(finding)
+        for finding in findings(args.tune):
+            found.append(finding)
             print(_shown(finding), end="", file=progress, flush=True)
-    failures = sum(finding.status == "failed" for finding in findings)
+    failures = sum(finding.status == "failed" for finding in found)
     if args.json:
         report = {"format_version": FORMAT_VERSION, "failures": failures}
-        print(json.dumps({**report, "findings": list(map(dataclasses.asdict, findings))}, indent=1))
+        print(json.dumps({**report, "findings": list(map(dataclasses.asdict, found))}, indent=1))
     else:
-        print(
-            f"\n{failures} of {len(findings)} checks failed." if failures else "\nNothing failed."
-        )
+        print(f"\n{failures} of {len(found)} checks failed." if failures else "\nNothing failed.")
     return 1 if failures else 0

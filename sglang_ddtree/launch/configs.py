@@ -70,6 +70,12 @@ def server_arguments(config: Path, flags: list[str]) -> list[str]:
     return arguments + flags
 
 
+def check(config: Path) -> None:
+    """Raises what `launch_command` would, for a caller that serves copies of the config."""
+    read_environment(config.with_suffix(".env"))
+    _require_gpus(config, _read_settings(config), [])
+
+
 def launch_command(config: Path, flags: list[str]) -> tuple[list[str], dict[str, str]]:
     """The command line and the environment that serve this config."""
     settings, own = _read_settings(config), read_environment(config.with_suffix(".env"))

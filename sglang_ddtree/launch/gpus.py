@@ -9,6 +9,16 @@ def gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
+def first_gpu() -> tuple[str, int] | None:
+    """Its name and its architecture, such as 120."""
+    import torch
+
+    if not gpu_count():
+        return None
+    card = torch.cuda.get_device_properties(0)
+    return card.name, 10 * card.major + card.minor
+
+
 def has_native_atomics(source: int, target: int) -> bool:
     from cuda.bindings import runtime
 

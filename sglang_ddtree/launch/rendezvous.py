@@ -13,8 +13,16 @@ def stay_on_loopback(parsed: argparse.Namespace) -> None:
     is_one_group = parsed.nnodes == parsed.dp_size == 1 and parsed.disaggregation_mode == "null"
     if not is_one_group or parsed.dist_init_addr is not None:
         return
-    file = f"file:///proc/{os.getpid()}/fd/{os.memfd_create('rendezvous')}"
-    os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", file)
-    os.environ.setdefault("SGLANG_HOST_IP", "127.0.0.1")
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    file = f"/proc/{os.getpid()}/fd/{os.memfd_create('rendezvous')}"
+    for name, value in meeting_in(file).items():
+        os.environ.setdefault(name, value)
+
+
+def meeting_in(file: str) -> dict[str, str]:
+    """The environment of ranks that meet in this file, and talk over loopback."""
+    return {
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{file}",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }

@@ -1,1 +1,1 @@
-"""Checks and times the verify kernel beside its peers, for the doctor and the benchmarks."""
+"""The timers, peers and load generator that the commands share with the benchmarks."""

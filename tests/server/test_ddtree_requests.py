@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sglang_ddtree.cli import chat
+from sglang_ddtree.measure import chat
 from tests.support import models, rigging
 from tests.support.servers import on, switching
 from tests.support.setups import ON_GPU

@@ -10,8 +10,8 @@ import torch
 from scipy import stats
 from transformers import generation
 
-from sglang_ddtree.cli import chat
 from sglang_ddtree.compat import release
+from sglang_ddtree.measure import chat
 from tests.support import models
 from tests.support.servers import generate, on, switching
 from tests.support.setups import ON_GPU

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sglang_ddtree.cli import chat
+from sglang_ddtree.measure import chat
 from sglang_ddtree.settings.ladder import AUTO, OFF
 from tests.support import models
 from tests.support.answers import GREEDY, assert_no_slot_is_lost, assert_right, prompt_of

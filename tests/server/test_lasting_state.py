@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from sglang_ddtree.cli import chat
+from sglang_ddtree.measure import chat
 from tests.support import models
 from tests.support.answers import GREEDY, assert_no_slot_is_lost, prompt_of
 from tests.support.odd_requests import send

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sglang_ddtree.cli import chat
+from sglang_ddtree.measure import chat
 from sglang_ddtree.settings.ladder import OFF
 from tests.support import models
 from tests.support.answers import GREEDY, assert_no_slot_is_lost, prompt_of

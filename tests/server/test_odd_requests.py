@@ -5,7 +5,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 from bench.lib import soak_requests
-from sglang_ddtree.cli import chat
+from sglang_ddtree.measure import chat
 from tests.support import odd_requests
 from tests.support.answers import GREEDY, assert_no_slot_is_lost, prompt_of
 from tests.support.odd_requests import send

@@ -12,10 +12,10 @@ import pytest
 import torch
 from sglang.srt.runtime_context import override_platform
 
-from sglang_ddtree.cli import chat
 from sglang_ddtree.doctor import allreduce
 from sglang_ddtree.errors import UnsupportedError
 from sglang_ddtree.launch import gpus
+from sglang_ddtree.measure import chat
 from sglang_ddtree.ops import compiler
 from sglang_ddtree.patches import (
     allreduce_fusion,

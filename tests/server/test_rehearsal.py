@@ -9,8 +9,8 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from sglang_ddtree.cli import chat
 from sglang_ddtree.doctor import allreduce
+from sglang_ddtree.measure import chat
 from sglang_ddtree.settings.ladder import AUTO, OFF
 from tests.support import kimi, models
 from tests.support.answers import GREEDY

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from sglang_ddtree.cli import chat
+from sglang_ddtree.measure import chat
 from tests.support import models
 from tests.support.servers import assert_greedy, generate, on, prompt_log_probs
 from tests.support.setups import CONTEXT, ON_GPU, SETUPS

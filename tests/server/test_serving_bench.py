@@ -10,9 +10,10 @@ import pytest
 from aiohttp import web
 
 from bench import serving
-from bench.lib import prompt_files, serving_report, stand_in_plugin, users
-from bench.lib.endpoint import Reply
+from bench.lib import serving_report, stand_in_plugin
 from sglang_ddtree.errors import CommandError
+from sglang_ddtree.measure import prompt_files, users
+from sglang_ddtree.measure.endpoint import Reply
 from tests.support.servers import governor_of, on
 from tests.support.setups import ADMIN_KEY
 

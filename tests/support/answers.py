@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from sglang_ddtree.cli import chat
+from sglang_ddtree.measure import chat
 from tests.support import models
 from tests.support.servers import assert_greedy
 from tests.support.setups import ON_GPU

@@ -13,6 +13,7 @@ def register():
 
     pools = "sglang.srt.mem_cache.pool_host"
     hooks.wrap(f"{pools}.common._cuda_host_register", lambda original, *args, **named: None)
+    importlib.import_module(f"{pools}.base").HICACHE_HOST_MEMORY_RESERVE_BYTES = 0  # not 10 GB
     for kind in ("mla", "mha"):
         importlib.import_module(f"{pools}.{kind}").transfer_kv_direct = _copy
 

@@ -181,6 +181,7 @@ SETUPS = {
         "demo-dflash",
         f"--tokenizer-worker-num 2 --enable-strict-thinking {_PARSERS}",
         general=False,
+        env={"SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT": "300"},  # their imports are slow
         admin_key=None,
         is_forked=False,
     ),

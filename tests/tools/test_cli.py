@@ -15,9 +15,10 @@ import psutil
 import pytest
 
 from sglang_ddtree import paths
-from sglang_ddtree.cli import chat, main, tree_view
-from sglang_ddtree.cli.chat import Agreement, Answer
+from sglang_ddtree.cli import main, tree_view
 from sglang_ddtree.launch import configs
+from sglang_ddtree.measure import chat
+from sglang_ddtree.measure.chat import Agreement, Answer
 from tests.support.cases import FORKED
 from tests.support.setups import ON_GPU
 

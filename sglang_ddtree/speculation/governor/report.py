@@ -1,5 +1,6 @@
 """What the governor has done, for the log, /server_info and /metrics."""
 
+import copy
 import logging
 import math
 import time
@@ -30,6 +31,7 @@ class Report:
         self._metrics = _Metrics() if with_metrics else None
         widths = policy.ladder.widths
         self._seconds = dict.fromkeys(widths, 0.0)
+        self._verified = {str(width): {"steps": 0, "tokens": 0} for width in widths}
         self._choice: tuple[int, Reason] | None = None
         self._settled = widths[-1]
         self._switches, self._switched_at = 0, time.monotonic()
@@ -58,6 +60,9 @@ class Report:
 
     def spent(self, sample: Sample) -> None:
         self._seconds[sample.width] += sample.seconds
+        counts, drafts = self._verified[str(sample.width)], sample.accepted
+        counts["steps"] += sample.load.requests
+        counts["tokens"] += sample.load.requests + (0 if drafts is None else int(drafts.sum()))
         now = time.monotonic()
         if self._with_log and now > self._logged_at + _LOG_EVERY_SECONDS:
             self._log_switches(now, sample.load.requests)
@@ -92,6 +97,7 @@ class Report:
             "max_batch": self._policy.ladder.max_batch,
             "switches": self._switches,
             "seconds_since_switch": time.monotonic() - self._switched_at,
+            "verified": copy.deepcopy(self._verified),
             "probes": self._policy.probes,
             "seconds": {str(width): seconds for width, seconds in self._seconds.items()},
         }

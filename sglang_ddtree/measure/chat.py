@@ -9,6 +9,7 @@ from typing import Any
 
 from sglang_ddtree import paths
 from sglang_ddtree.errors import CommandError
+from sglang_ddtree.measure.prompt_files import Prompt
 
 # A bf16 logit between 8 and 32 moves in steps of 1/16 or 1/8, so the order of a sum can swap two
 # tokens whose log-probabilities are this close.
@@ -62,10 +63,13 @@ def client_for(url: str) -> Any:
     return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=direct)
 
 
-def _choice(client: Any, prompt: str, max_tokens: int, **extras: Any) -> Any:
+def _choice(client: Any, prompt: str | Prompt, max_tokens: int, **extras: Any) -> Any:
+    asked = (
+        {"messages": [{"role": "user", "content": prompt}]} if isinstance(prompt, str) else prompt
+    )
     reply = client.chat.completions.create(
         model="demo",
-        messages=[{"role": "user", "content": prompt}],
+        **asked,
         max_tokens=max_tokens,
         temperature=0,  # unless `extras` has one
         extra_body={"return_meta_info": True, "return_token_ids": True, **extras},
@@ -74,7 +78,7 @@ def _choice(client: Any, prompt: str, max_tokens: int, **extras: Any) -> Any:
 
 
 def ask(
-    client: Any, prompt: str, max_tokens: int, with_runners_up: bool = False, **extras: Any
+    client: Any, prompt: str | Prompt, max_tokens: int, with_runners_up: bool = False, **extras: Any
 ) -> Answer:
     if with_runners_up:
         extras.update(logprobs=True, top_logprobs=4)

@@ -12,11 +12,12 @@ from typing import Any
 
 import aiohttp
 
-from bench.lib.prompt_files import Prompt
 from sglang_ddtree.errors import CommandError
+from sglang_ddtree.measure.prompt_files import Prompt
 
 _NETWORK_ERRORS = (aiohttp.ClientError, asyncio.TimeoutError)
 _SILENCE_SECONDS = 900  # a cold prefill can take minutes
+_KEEP_ALIVE_SECONDS = 2  # SGLang closes an idle connection at 5, even as a request sets out on it
 _EXTENSIONS = {
     "ignore_eos": True,
     "return_spec_tokens_details": True,
@@ -31,8 +32,14 @@ class Reply:
     arrivals: list[float] = field(default_factory=list)  # of each chunk with text
     counts: list[float] = field(default_factory=list)  # tokens so far, at each of them
     prompt_tokens: int = 0
+    cached_tokens: int = 0  # if the server reports them
     verify_steps: int | None = None
     failure: str | None = None
+
+
+def open_session() -> aiohttp.ClientSession:
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
+    return aiohttp.ClientSession(connector=connector)
 
 
 class Endpoint:
@@ -85,10 +92,11 @@ class Endpoint:
         **fields: Any,
     ) -> None:
         """Fills `reply` as its chunks arrive. A failure is left there, not raised."""
-        body = {"model": self.model, **prompt, "stream": True, **fields}
+        body = {"model": self.model, **prompt, "stream": True}
         body["stream_options"] = {"include_usage": True}
         if self.takes_extensions:
             body.update(_EXTENSIONS, rid=reply.id)
+        body.update(fields)
         try:
             async with self._request("/v1/chat/completions", body) as response:
                 if response.status != 200:
@@ -145,6 +153,7 @@ async def _read_events(stream: Any, reply: Reply, on_text: Callable[[], None] | 
         reply.failure = "the stream gave no token counts" if has_ended else "the stream broke off"
         return
     reply.prompt_tokens = usage["prompt_tokens"]
+    reply.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
     if all(counted):
         reply.counts = [*counted[:-1], usage["completion_tokens"]][: len(counted)]
     else:  # share the total out by the text's length

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from bench.lib.endpoint import Endpoint, Reply
-from bench.lib.prompt_files import Prompt
 from sglang_ddtree.errors import CommandError
+from sglang_ddtree.measure.endpoint import Endpoint, Reply
+from sglang_ddtree.measure.prompt_files import Prompt
 
 _PAUSE_AFTER_FAILURE = 0.2
 

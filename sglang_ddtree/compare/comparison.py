@@ -1,0 +1,102 @@
+"""Runs each set-up in turn, since every one needs all the cards."""
+
+import asyncio
+import secrets
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from sglang_ddtree.compare import loads
+from sglang_ddtree.compare.loads import Extent, Load
+from sglang_ddtree.compare.progress import Progress
+from sglang_ddtree.compare.setups import OURS, PLAIN, Setup
+from sglang_ddtree.errors import CommandError
+from sglang_ddtree.launch.server import Server
+from sglang_ddtree.measure import chat
+from sglang_ddtree.measure.endpoint import Endpoint, open_session
+from sglang_ddtree.measure.prompt_files import Prompt
+
+_START_SECONDS = 4 * 3600  # the first may download the model
+_CHECKED_TOKENS, _CHECKED_REQUESTS = 64, 3  # of each single user's session
+_FP8_ROUNDING = 4  # times that of 16 bits
+_GREETING = {"messages": [{"role": "user", "content": "def main():"}]}
+
+
+class Comparison:
+    """Ours runs first, and the loads are cut to its pool."""
+
+    def __init__(self, setups: list[Setup], extent: Extent, traces: list[Prompt] | None) -> None:
+        self._setups, self._extent = setups, extent
+        self._loads: list[Load] = [] if traces is None else loads.of_traces(traces, extent)
+        expected = len(self._loads) or len(extent.users) * len(extent.contexts)
+        self._progress = Progress(len(setups), stages=1 + expected)
+        self._answers: dict[str, list[chat.Answer]] = {}
+        self.servers: dict[str, dict[str, Any]] = {}
+        self.rows: list[dict[str, Any]] = []
+
+    def run(self, env_file: Path) -> None:
+        with tempfile.TemporaryDirectory(prefix="sglang-ddtree-") as folder:
+            for setup in self._setups:
+                self._progress.begin(f"starting {setup.name}")
+                self.servers[setup.name] = {**setup.describe(), "started": False}
+                key, config = secrets.token_hex(), setup.write(Path(folder), env_file)
+                with Server(str(config), "--admin-api-key", key) as server:
+                    if self._starts(setup, server):
+                        asyncio.run(self._measure(setup.name, server, key))
+
+    def _starts(self, setup: Setup, server: Server) -> bool:
+        """Stock SGLang may be unable to speculate with this config. The others must serve."""
+        try:
+            server.wait_until_ready(_START_SECONDS)
+        except CommandError as error:
+            if setup.name in (OURS, PLAIN):
+                raise
+            print(f"{error}\nThe comparison goes on without {setup.name}.", file=sys.stderr)
+            self._progress.skip_server()
+            return False
+        return True
+
+    async def _measure(self, name: str, server: Server, key: str) -> None:
+        info = server.call("/server_info")
+        pool, longest = info["max_total_num_tokens"], info["max_req_input_len"]
+        self.servers[name] |= {"started": True, "pool_tokens": pool}
+        self.servers[name]["attention-backend"] = info["attention_backend"]
+        async with open_session() as session:
+            endpoint = Endpoint(session, server.url, None, key)
+            await endpoint.connect(None, _GREETING)
+            self._loads = self._loads or await loads.scripted(endpoint, self._extent, pool, longest)
+            self._progress.stages = 1 + len(self._loads)
+            for load in self._loads:
+                self._progress.begin(f"{name}, {load}")
+                server.call("/flush_cache?timeout=60", {})
+                row = await loads.run(endpoint, load, self._extent.answer_tokens)
+                self.rows.append({"server": name, **row})
+                if len(load.sessions) == 1 and name in (OURS, PLAIN):
+                    self._collect_answers(name, server, load)
+
+    def _collect_answers(self, name: str, server: Server, load: Load) -> None:
+        """Apart from the timing, since logprobs slow a server. A refused request has no tokens."""
+        import openai
+
+        client = chat.client_for(server.url)
+        for request in load.sessions[0][-_CHECKED_REQUESTS:]:
+            try:
+                answer = chat.ask(client, request, _CHECKED_TOKENS, with_runners_up=name == PLAIN)
+            except openai.BadRequestError:
+                answer = chat.Answer("", [], 0, 0.0, [])
+            except openai.APIError as error:
+                raise server.failure(f"failed a request ({error})") from error
+            self._answers.setdefault(name, []).append(answer)
+
+    def agreement(self) -> dict[str, int]:
+        """How many of our greedy answers are those of stock SGLang without a drafter."""
+        has_fp8 = "fp8" in (self.servers[OURS]["kv-cache-dtype"] or "")
+        near_tie = chat.NEAR_TIE * (_FP8_ROUNDING if has_fp8 else 1)
+        verdicts = Counter(
+            chat.compare(plain, ours.tokens, near_tie)
+            for plain, ours in zip(self._answers[PLAIN], self._answers[OURS], strict=True)
+            if plain.tokens and ours.tokens
+        )
+        return {verdict.name.lower(): verdicts[verdict] for verdict in chat.Agreement}
