@@ -24,7 +24,7 @@ _Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 _NARROWER = {  # than SGLang declares them
     "temperature": Annotated[float, msgspec.Meta(ge=0, le=1e30)],
     "top_p": Annotated[float, msgspec.Meta(ge=1e-30, le=1)],
-    "repetition_penalty": Annotated[float, msgspec.Meta(ge=1e-2, le=2)],
+    "repetition_penalty": Annotated[float, msgspec.Meta(ge=1e-20, le=2)],
     "max_new_tokens": _Int64,
     "min_new_tokens": _Int64,
     "n": _Count,
