@@ -1,7 +1,7 @@
 """Makes SGLang's acceptance figures count the drafts that were verified.
 
 It takes every step for one of the full width. It does add up a length for each request and step,
-its *cap*, which only ragged verification sets. Here that carries the governor's width.
+its *cap*, which only ragged verification sets. Here that carries the step's width.
 """
 
 import functools
@@ -14,6 +14,9 @@ from sglang.srt.runtime_context import get_spec
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.patches.status import State, Status
 
+_RESULTS = (
+    "sglang.srt.managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
+)
 _REPORTER = "sglang.srt.managers.scheduler_components.metrics_reporter.SchedulerMetricsReporter"
 
 
@@ -21,6 +24,7 @@ _REPORTER = "sglang.srt.managers.scheduler_components.metrics_reporter.Scheduler
 def apply() -> Status:
     hooks.wrap(f"{_REPORTER}.snapshot_spec_decode_metrics", _note_the_width)
     hooks.wrap(f"{_REPORTER}.report_decode_stats", _report_at_the_mean_width)
+    hooks.wrap(f"{_RESULTS}.process_batch_result_prefill", _count_mixed_steps)
     return Status(State.APPLIED, "acceptance rates count the drafts that each step verified")
 
 
@@ -28,6 +32,20 @@ def _note_the_width(original: Callable[..., None], reporter: Any, batch: Any, re
     """SGLang calls this once a step's result is on the host, before it counts anything."""
     result.cap_lens = torch.full([len(batch.reqs)], result.speculative_num_draft_tokens)
     original(reporter, batch, result)
+
+
+def _count_mixed_steps(
+    original: Callable[..., None], processor: Any, batch: Any, *args: Any, **named: Any
+) -> None:
+    """A request that decodes inside a prefill takes a step of width 1. SGLang counts its token
+    but no step, which would raise the tokens a step."""
+    for request in batch.decoding_reqs or ():
+        if not (request.finished() or request.is_retracted):
+            request.spec_verify_ct += 1
+            request.spec_num_cap_tokens += 1
+            request.update_spec_correct_drafts_histogram(0)
+            request.update_spec_cap_lens_histogram(1)
+    original(processor, batch, *args, **named)
 
 
 def _report_at_the_mean_width(

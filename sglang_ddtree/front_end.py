@@ -29,8 +29,8 @@ def _start_parts(server_args: "ServerArgs") -> None:
     options = options_of(server_args)
     requests.install_front_end_hooks()
     memory_release.install_front_end_hook(uses_own_steps(server_args) or options.defrag)
+    verified_widths.install_front_end_hook()  # it acts only where the ranks count widths
     if options.governor:
         from sglang_ddtree.speculation.governor import admin
 
         admin.install_front_end_hook()
-        verified_widths.install_front_end_hook()

@@ -49,7 +49,9 @@ def _at(owner: str, releases: tuple[str, ...] = _ALL, **names: str) -> list[Poin
 _RESULTS = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
 _UPDATES = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _COMMUNICATORS = "distributed.device_communicators"
-_REQUEST_FIELDS = "customized_info finished_len finished_reason grammar"
+_REQUEST_FIELDS = (
+    "customized_info finished_len finished_reason grammar spec_num_cap_tokens spec_verify_ct"
+)
 _MHA = "models.deepseek_common.attention_forward_methods.forward_mha"
 _DFLASH = "speculative.dflash_worker_v2.DFlashWorkerV2"
 _EAGLE = "speculative.eagle_worker_v2.EAGLEWorkerV2"
@@ -116,6 +118,7 @@ POINTS = (
         "_get_new_batch_prefill_raw",
         set="is_mixed_chunk",
     ),
+    *_at(_RESULTS, hook="process_batch_result_prefill"),
     *_at(_RESULTS, _UNTIL_0_5, hook="_resolve_spec_v2_tokens"),
     *_at(_RESULTS, _SINCE_1_0, hook="_settle_spec_v2_verify _can_emit_before_retire"),
     *_at("managers.scheduler_components.internal_state", use="_UpdateHandler"),

@@ -66,6 +66,7 @@ def beside_prefills(served, width, **params):
 def test_decoding_inside_prefills_changes_no_answer(served, rung):
     reply, mixed = beside_prefills(served, governor_of(served)["widths"][rung])
     assert mixed["others"] > 0
+    assert rung != 0 or reply["meta_info"]["spec_verify_ct"] == 119
     assert_greedy(served, PROMPT, reply["output_ids"])
     assert_no_slot_is_lost(served)
 

@@ -105,7 +105,7 @@ def _members(tree):
             match statement:
                 case ast.FunctionDef(name=name) | ast.AnnAssign(target=ast.Name(id=name)):
                     names.add(name)
-                case ast.Assign(targets=[ast.Name(id=name)]):
+                case ast.AsyncFunctionDef(name=name) | ast.Assign(targets=[ast.Name(id=name)]):
                     names.add(name)
     return names
 
