@@ -168,8 +168,13 @@ def _bounded(bias: float) -> float:
     return min(max(bias, -_LARGEST_BIAS), _LARGEST_BIAS)
 
 
+@functools.cache
+def _session_kinds() -> dict[str, Any]:
+    return {**get_type_hints(SessionParams), "offset": _Int64}
+
+
 def _checked_session(given: dict[str, Any]) -> dict[str, Any]:
-    kinds = {**get_type_hints(SessionParams), "offset": _Int64}
+    kinds = _session_kinds()
     if unknown := sorted(given.keys() - kinds.keys()):
         raise ValueError(f"session_params has no field {unknown[0]}.")
     return {key: _converted(f"session_params.{key}", given[key], kinds[key]) for key in given}

@@ -11,7 +11,7 @@ from typing import Any
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.launch.config_files import Setting, read_settings
-from sglang_ddtree.names import ALGORITHM, BACKEND, STARTED_BY_SERVE
+from sglang_ddtree.names import STARTED_BY_SERVE, names_us
 from sglang_ddtree.patches.status import State, Status
 
 
@@ -28,7 +28,7 @@ def register_hooks() -> None:
 def _merge(original: Callable[..., list[str]], merger: Any, words: list[str]) -> list[str]:
     if STARTED_BY_SERVE not in os.environ:
         merged = original(merger, words)
-        if not any(word.rpartition("=")[2] in (BACKEND, ALGORITHM) for word in merged):
+        if not names_us(merged):
             return merged
     if words.count("--config") > 1:
         sys.exit("sglang-ddtree: only one config can be given.")

@@ -1,5 +1,7 @@
 """The names under which SGLang and its users know the plugin."""
 
+from collections.abc import Iterable
+
 BACKEND = "ddtree"
 ALGORITHM = "DDTREE"
 
@@ -10,3 +12,8 @@ DEFRAG_FLAG = "--ddtree-defrag"
 
 ALWAYS_CONTEST = "SGLANG_DDTREE_ALLREDUCE_CONTEST"
 STARTED_BY_SERVE = "SGLANG_DDTREE_STARTED_BY_SERVE"  # `sglang-ddtree serve` tells the plugin
+
+
+def names_us(words: Iterable[str]) -> bool:
+    """Whether a command line has our backend or our algorithm as a value."""
+    return any(word.rpartition("=")[2] in (BACKEND, ALGORITHM) for word in words)

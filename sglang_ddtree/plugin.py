@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from sglang_ddtree.compat import release
 from sglang_ddtree.errors import UnsupportedError
-from sglang_ddtree.names import ALGORITHM, BACKEND, STARTED_BY_SERVE
+from sglang_ddtree.names import BACKEND, STARTED_BY_SERVE, names_us
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
@@ -28,8 +28,7 @@ def register() -> None:
     except Exception as error:
         # SGLang would log this and carry on. That is right for servers that do not use us.
         _failure = error
-        names_us = any(word.rpartition("=")[2] in (BACKEND, ALGORITHM) for word in sys.argv[1:])
-        if names_us or STARTED_BY_SERVE in os.environ:
+        if names_us(sys.argv[1:]) or STARTED_BY_SERVE in os.environ:
             raise SystemExit(_failure_message()) from error
 
 

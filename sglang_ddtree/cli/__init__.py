@@ -9,16 +9,20 @@ from sglang_ddtree.cli import build, compare, demo, doctor, serve
 from sglang_ddtree.errors import CommandError
 
 
-def _sglang_version() -> str:
-    return next((found.version for found in distributions(name="sglang")), "not installed")
+class _Version(argparse.Action):
+    """Looks the versions up only when asked, since every server starts through `main`."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        sglang = next((found.version for found in distributions(name="sglang")), "not installed")
+        print(f"sglang-ddtree {version('sglang-ddtree')} with SGLang {sglang}")
+        parser.exit()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="sglang-ddtree", description="Fast speculative decoding for MLA models in SGLang."
     )
-    versions = f"sglang-ddtree {version('sglang-ddtree')} with SGLang {_sglang_version()}"
-    parser.add_argument("--version", action="version", version=versions)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the versions and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (serve, doctor, compare, demo, build):
         name = command.__name__.rpartition(".")[2]

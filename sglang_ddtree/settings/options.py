@@ -58,10 +58,9 @@ def is_claimed(server_args: "ServerArgs") -> bool:
 
 def uses_own_steps(server_args: "ServerArgs") -> bool:
     """Whether a server whose arguments are resolved has DDTREE or the governor."""
-    from sglang.srt.arg_groups.overrides import resolving_view
+    from sglang_ddtree.compat.resolution import uses_ddtree
 
-    has_trees = resolving_view(server_args).speculative_algorithm == ALGORITHM
-    return has_trees or options_of(server_args).governor
+    return uses_ddtree(server_args) or options_of(server_args).governor
 
 
 def ladder_of(server_args: "ServerArgs") -> Ladder | None:
