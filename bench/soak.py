@@ -1,4 +1,4 @@
-"""Seeded mixed traffic against DDTREE, the governor and defragmentation, on a small KV pool."""
+"""Seeded mixed traffic against DDTREE, the governor and defragmentation or the host cache."""
 
 import argparse
 import asyncio
@@ -25,8 +25,10 @@ from sglang_ddtree.launch.server import Server
 FORMAT_VERSION = 1
 _WAVES = 10
 _MOST_GROWTH = 1.02  # of memory, over the second half
+_DEFRAG = ("--ddtree-defrag", "auto")
+_HOST_CACHE = "--enable-hierarchical-cache"  # which defragmentation refuses
 _FLAGS = (
-    "--ddtree-defrag auto --max-total-tokens 2560 --context-length 640 --chunked-prefill-size 256 "
+    "--max-total-tokens 2560 --context-length 640 --chunked-prefill-size 256 "
     "--max-running-requests 32 --cuda-graph-max-bs-decode 32 --schedule-conservativeness 0.1"
 )
 
@@ -88,6 +90,7 @@ class Soak:
         self.seen["tokens"] += meta["completion_tokens"]
         self.seen["retractions"] += meta["num_retractions"]
         self.seen["cache hits"] += meta["cached_tokens"] >= 32
+        self.seen["host hits"] += bool((meta.get("cached_tokens_details") or {}).get("host"))
         log_probs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
         if not all(isinstance(value, float) and math.isfinite(value) for value in log_probs):
             return "a log-probability is not finite"
@@ -102,18 +105,23 @@ class Soak:
         middle, last = self.memory[(len(self.memory) - 1) // 2], self.memory[-1]
         for kind in (kind for kind in last if last[kind] > _MOST_GROWTH * middle[kind]):
             self.faults[f"{kind} memory grew from {middle[kind]:,} to {last[kind]:,} B"] += 1
-        self.faults += Counter({"a repair failed": info["defrag"]["failures"]})
+        self.faults += Counter({"a repair failed": info.get("defrag", {}).get("failures", 0)})
         if "flushed" not in self._server.call("/flush_cache?timeout=30", {}):
             self.faults["the cache could not be flushed"] += 1
         counts = {"sent": self.sent, "seen": self.seen, "faults": self.faults}
-        return {**counts, "memory": self.memory, **{k: info[k] for k in ("defrag", "governor")}}
+        return {
+            **counts,
+            "memory": self.memory,
+            **{k: info.get(k, {}) for k in ("defrag", "governor")},
+        }
 
 
 def start(folder: Path, flags: list[str]) -> Server:
     environment = plugins.environment(defrag_plugin.__name__, folder)
     # SGLang then admits too many requests for the pool, and must retract some.
     environment["SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION"] = "8"
-    return Server("demo-ddtree", *_FLAGS.split(), *flags, env=environment)
+    defrag = () if _HOST_CACHE in flags else _DEFRAG
+    return Server("demo-ddtree", *_FLAGS.split(), *defrag, *flags, env=environment)
 
 
 def run(server: Server, requests: int, users: int, seed: int) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class Sizes:
     scored_rows: int  # of a request's logits in a step, for its logprobs
     samples_in_chunks: bool
     allreduce_bytes: int  # that are still to be allocated
+    shard_bytes: int = 0  # that context parallelism adds
 
     @property
     def graph_tokens(self) -> int:
@@ -67,6 +68,7 @@ def estimate(sizes: Sizes) -> Estimate:
             + graph_tokens * (sizes.token_bytes + sizes.layer_token_bytes),
             "workspaces": _WORKSPACES,
             "all-reduce": sizes.allreduce_bytes,
+            "context parallelism": sizes.shard_bytes,
         },
         under_load={
             "penalties": sizes.requests * _ROWS_PER_REQUEST * 4 * sizes.vocab,

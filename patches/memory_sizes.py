@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.model_executor.model_runner import ModelRunner
 
+_GATHERED_COPIES = 4  # of a prefix's latents, as SGLang collects them from the ranks and sorts them
+
 
 class Widths(Protocol):
     """A governor's widths, and its limits at each."""
@@ -88,6 +90,8 @@ def read(scheduler: "Scheduler", ladder: Widths | None, requests: int) -> Sizes:
     attention_values, prefix_values = _attention_values(runner)
     layer_values = attention_values + max(_mlp_values(config), features * config.hidden_size)
     allreduce_rows = _pending_allreduce_rows(graph_tokens(runner, ladder, requests))
+    batches = _batches(ladder, requests)
+    step_tokens = max(width * count for width, count in batches.items())
     return Sizes(
         vocab=config.vocab_size,
         ranks=get_parallel().tp_size,
@@ -101,12 +105,25 @@ def read(scheduler: "Scheduler", ladder: Widths | None, requests: int) -> Sizes:
         requests=requests,
         slot_tables=slot_tables(scheduler),
         drafter_passes=0 if not spec.speculative_algorithm else 1 if is_dflash else 2,
-        batches=_batches(ladder, requests),
+        batches=batches,
         graphs=_graph_sizes(runner, ladder, requests),
         scored_rows=spec.speculative_dflash_block_size or _widest(),
         samples_in_chunks=spec.speculative_algorithm == ALGORITHM,
         allreduce_bytes=allreduce_rows * config.hidden_size * runner.dtype.itemsize,
+        shard_bytes=_shard_values(config, step_tokens) * runner.dtype.itemsize,
     )
+
+
+def _shard_values(config: Any, step_tokens: int) -> int:
+    """Under context parallelism: the whole group's absorbed weights, queries and outputs."""
+    if (parallel := get_parallel()).attn_dcp_size == 1:
+        return 0
+    heads = config.num_attention_heads // parallel.attn_tp_size * parallel.attn_dcp_size
+    weights = config.kv_lora_rank * (config.qk_nope_head_dim + config.v_head_dim)
+    if parallel.dcp_replicate_q_proj:
+        inputs = config.hf_text_config.q_lora_rank or config.hidden_size
+        weights += inputs * (config.qk_nope_head_dim + config.qk_rope_head_dim)
+    return heads * (config.num_hidden_layers * weights + 4 * config.kv_lora_rank * step_tokens)
 
 
 def _feature_layers(runner: "ModelRunner") -> int:
@@ -127,7 +144,8 @@ def _attention_values(runner: "ModelRunner") -> tuple[int, int]:
     # The product that holds keys and values, and the keys again with their rotary part.
     expanded = heads * (2 * config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
     prefix = min(config.context_len, envs.SGLANG_MAX_KV_CHUNK_CAPACITY.get())
-    return 2 * heads * latent + expanded, prefix * (latent + expanded)
+    copies = 1 + _GATHERED_COPIES * get_parallel().dcp_enabled
+    return 2 * heads * latent + expanded, prefix * (copies * latent + expanded)
 
 
 def _mlp_values(config: Any) -> int:

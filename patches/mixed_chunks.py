@@ -2,11 +2,16 @@
 
 SGLang samples a mixed step as a prefill. Its penalties have not seen the tokens of speculative
 steps, and in 0.5.23 its grammars lack those of the step in flight.
+
+Under context parallelism long requests stay out too: every layer of a mixed step would gather their
+whole contexts from the other ranks, to decode one token each.
 """
 
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+
+from sglang.srt.runtime_context import get_parallel
 
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.patches.status import State, Status
@@ -14,6 +19,8 @@ from sglang_ddtree.patches.status import State, Status
 if TYPE_CHECKING:
     from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
     from sglang.srt.managers.scheduler import Scheduler
+
+_MOST_GATHERED_TOKENS = 32_768
 
 
 @functools.cache
@@ -30,11 +37,17 @@ def _form_prefill(
     **named: Any,
 ) -> Any:
     mixes = scheduler.is_mixed_chunk
-    scheduler.is_mixed_chunk = mixes and not any(map(_depends_on_its_output, running_batch.reqs))
+    scheduler.is_mixed_chunk = mixes and _can_mix(running_batch.reqs)
     try:
         return original(scheduler, running_batch=running_batch, **named)
     finally:
         scheduler.is_mixed_chunk = mixes
+
+
+def _can_mix(requests: list["Req"]) -> bool:
+    if get_parallel().dcp_enabled and sum(r.seqlen for r in requests) > _MOST_GATHERED_TOKENS:
+        return False
+    return not any(map(_depends_on_its_output, requests))
 
 
 def _depends_on_its_output(request: "Req") -> bool:

@@ -54,6 +54,7 @@ def _unwanted(server_args: "ServerArgs", has_governor: bool) -> dict[str, str | 
     args = resolving_view(server_args)
     is_kimi = kimi_drafting.ARCHITECTURE in model_config_of(server_args).hf_config.architectures
     mixes = args.enable_mixed_chunk and args.speculative_algorithm
+    gathers = args.enable_mixed_chunk and args.dcp_size > 1
 
     def unless(is_on: object, flag: str) -> str | None:
         return f"{flag} is off" if not is_on else "there is one rank" if args.tp_size == 1 else None
@@ -79,7 +80,7 @@ def _unwanted(server_args: "ServerArgs", has_governor: bool) -> dict[str, str | 
             if args.enable_streaming_session and args.speculative_algorithm
             else "nothing drafts for a streaming session"
         ),
-        "mixed-chunks": None if mixes else "nothing drafts beside mixed chunks",
+        "mixed-chunks": None if mixes or gathers else "nothing drafts beside mixed chunks",
         "weight-updates": None,
         "memory-release": None,
         "verified-widths": None if has_governor or mixes else "every step has the full width",

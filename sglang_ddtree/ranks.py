@@ -37,12 +37,15 @@ def _start_parts(server_args: "ServerArgs") -> None:
 
     from sglang_ddtree.compat import points
     from sglang_ddtree.compat.cpu import hooks as cpu_hooks
+    from sglang_ddtree.compat.cpu import shards as cpu_shards
     from sglang_ddtree.patches import selection
 
     points.check()
     ladder = ladder_of(server_args)
     if get_device().device == "cpu":
         cpu_hooks.install()
+        if server_args.dcp_size > 1:
+            cpu_shards.install()
     selection.apply_wanted(server_args, ladder, uses_own_steps(server_args))
     if _needs_a_contest(server_args):
         from sglang_ddtree.allreduce.dispatch import Dispatch

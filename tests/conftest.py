@@ -100,11 +100,11 @@ def start(request, tmp_path_factory):
         def wait_for(name):
             group = SETUPS[name].group
             for other, (server, _) in started.items():
-                if SETUPS[other].group != group:
+                if SETUPS[other].group != group and other != "reference" != name:
                     server.stop()
             server, model = start_one(name)
             for other in wanted:
-                if SETUPS[other].group == group and (ON_GPU or other == "reference"):
+                if other == "reference" or (ON_GPU and SETUPS[other].group == group):
                     start_one(other)
             server.wait_until_ready()
             client = chat.client_for(server.url).with_options(timeout=300)

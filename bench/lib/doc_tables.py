@@ -19,7 +19,7 @@ _STOCK = {
     "flashinfer, DFLASH": "The same with DFLASH",
     "triton": "Stock `triton`",
 }
-_KINDS = ("ddtree", "long", "eagle3", "plain")
+_KINDS = ("ddtree", "long", "agents", "eagle3", "plain")
 _NOT_RUN = "not yet run"
 
 
@@ -128,7 +128,8 @@ def _features() -> str:
         ]
         for feature in FEATURES
     )
-    return _table(["Feature", "Backend", "DDTREE", "Governor", "Defrag", "Why"], rows, "---")
+    header = ["Feature", "Backend", "DDTREE", "Governor", "Defrag", "`--dcp-size`", "Why"]
+    return _table(header, rows, "---")
 
 
 def tables(results: dict[str, Results]) -> dict[str, str]:

@@ -178,14 +178,14 @@ def write(folder: Path, shape: Shape) -> None:
     _write_tokenizer(folder / "target", shape.vocab)
 
 
-def start(
+def configure(
     folder: Path,
     shape: Shape,
     flags: list[str],
     simulate_acceptance: bool = False,
     plugin: str | None = None,
-) -> Server:
-    """Starts a server of the stand-in. Without a flag that names ddtree, it is stock SGLang."""
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Writes the stand-in, and returns the settings and the environment of its server."""
     write(folder, shape)
     words = " ".join(flags).lower()
     settings = {
@@ -198,7 +198,6 @@ def start(
     }
     if "--speculative-algorithm" in words:
         settings["speculative-draft-model-path"] = str(folder / "dflash")
-    (folder / "stand-in.yaml").write_text(yaml.safe_dump(settings))
 
     environment = {
         **plugins.environment(stand_in_plugin.__name__, folder),
@@ -215,4 +214,11 @@ def start(
     if simulate_acceptance:
         environment[stand_in_plugin.SIMULATE] = "1"
         environment["SGLANG_SIMULATE_ACC_LEN"] = str(stand_in_plugin.DFLASH_TOKENS)
+    return settings, environment
+
+
+def start(folder: Path, shape: Shape, flags: list[str], **options: Any) -> Server:
+    """Starts a server of the stand-in. Without a flag that names ddtree, it is stock SGLang."""
+    settings, environment = configure(folder, shape, flags, **options)
+    (folder / "stand-in.yaml").write_text(yaml.safe_dump(settings))
     return Server(str(folder / "stand-in.yaml"), *flags, env=environment)

@@ -26,7 +26,8 @@ __global__ void __launch_bounds__(kMoveThreads) ddtree_move_accepted(MoveParams 
   const int columns = layer.row_bytes / sizeof(uint4);
   const auto in_pool = [&](int64_t slot) { return 0 <= slot && slot < layer.rows; };
 
-  for (int first = 1; first < p.max_length; first += kRowsInFlight) {  // the root is in place
+  // Place 0 moves too when the path is one rank's share, which need not start at the root.
+  for (int first = 0; first < p.max_length; first += kRowsInFlight) {
     int64_t source[kRowsInFlight], target[kRowsInFlight];
     bool moves[kRowsInFlight];
 #pragma unroll

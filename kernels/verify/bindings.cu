@@ -43,8 +43,8 @@ void plan(TensorView prefix_lens, TensorView pieces, TensorView starts, int node
 // q_latent [batch * nodes, heads, 512], q_rope [batch * nodes, heads, 64], pool [slots, 576].
 void attend(TensorView q_latent, TensorView q_rope, TensorView pool, TensorView slots,
             Optional<TensorView> mask, TensorView pieces, TensorView partial_out,
-            TensorView partial_lse, TensorView out, double sm_scale, double kv_scale,
-            bool on_wgmma, int64_t stream) {
+            TensorView partial_lse, TensorView out, Optional<TensorView> lse, double sm_scale,
+            double kv_scale, bool on_wgmma, int64_t stream) {
   Params p = {};
   p.q_latent = query_part(q_latent);
   p.q_rope = query_part(q_rope);
@@ -56,6 +56,7 @@ void attend(TensorView q_latent, TensorView q_rope, TensorView pool, TensorView 
   p.mask = mask.has_value() ? data<uint8_t>(mask.value()) : nullptr;
   p.plan = data<Piece>(pieces);
   p.out = data<uint16_t>(out);
+  p.lse = lse.has_value() ? data<float>(lse.value()) : nullptr;
   p.partial_out = data<uint16_t>(partial_out);
   p.partial_lse = data<float>(partial_lse);
   p.nodes = out.size(1);

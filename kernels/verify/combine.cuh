@@ -18,6 +18,15 @@ constexpr int kMostSharers = 32;  // threads that share the splits of one column
 struct Share {
   int block, blocks, columns;
   uint4* out;
+  float* lse;  // null if not asked for
+
+  template <typename Head, typename T>
+  __device__ __forceinline__ void store(int column, const Merge<T>& merge) const {
+    out[column] = merge.result();
+    if (lse != nullptr && column % kRowColumns<Head> == 0) {
+      lse[column / kRowColumns<Head>] = merge.natural_lse();
+    }
+  }
 };
 
 // A thread takes all splits of several columns.
@@ -36,7 +45,7 @@ __device__ __forceinline__ void merge_few(const Params& p, const Piece& piece, c
     for (int i = 0; i < kColumns; ++i) {
       Merge<T> merge;
       fetched[i].add_to(merge);
-      if (first + i * stride < share.columns) share.out[first + i * stride] = merge.result();
+      if (first + i * stride < share.columns) share.store<Head>(first + i * stride, merge);
     }
   }
 }
@@ -69,7 +78,7 @@ __device__ __forceinline__ void merge_many(const Params& p, const Piece& piece,
         memcpy(&other, of_threads[thread], sizeof(other));
         merge.add(other);
       }
-      share.out[column] = merge.result();
+      share.store<Head>(column, merge);
     }
     __syncthreads();
   }
@@ -88,7 +97,8 @@ __global__ void __launch_bounds__(kCombineThreads)
   const int boundary = partition - piece.first_partition - 1;
   const int columns = p.rows * kRowColumns<Head>;
   const Share share = {int(boundary * gridDim.x + blockIdx.x), int((piece.splits - 1) * gridDim.x),
-                       columns, reinterpret_cast<uint4*>(p.out) + int64_t{piece.request} * columns};
+                       columns, reinterpret_cast<uint4*>(p.out) + int64_t{piece.request} * columns,
+                       p.lse == nullptr ? nullptr : p.lse + int64_t{piece.request} * p.rows};
   if (piece.splits <= 2) {
     merge_few<Head, T, 2>(p, piece, share);
   } else if (piece.splits <= 4) {

@@ -65,6 +65,8 @@ struct Merge {
     const auto word = [&](int i) { return pack<T>(values[i] * inverse, values[i + 1] * inverse); };
     return {word(0), word(2), word(4), word(6)};
   }
+
+  __device__ __forceinline__ float natural_lse() const { return (reference + __log2f(sum)) * kLn2; }
 };
 
 // One column of some splits, with all of their loads in flight together.

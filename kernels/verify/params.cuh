@@ -12,6 +12,7 @@ namespace ddtree::verify {
 
 // Finite, so that differences of maxima never give NaN when a row has seen no key yet.
 constexpr float kNoScore = -1e30f;
+constexpr float kLn2 = 0.69314718f;
 
 // The batch's keys, laid end to end, are cut into equal partitions. A piece is the part of one
 // request that lies in one partition. Entry p of the plan is partition p's first piece.
@@ -47,6 +48,7 @@ struct Params {
   const uint8_t* mask;  // [batch, nodes, nodes]; null for a chain
   const Piece* plan;
   uint16_t* out;          // [batch, rows, value dim]
+  float* lse;             // [batch, rows], natural logarithms; null if not asked for
   uint16_t* partial_out;  // [2 * partitions, rows, value dim], each normalised by its own sum
   float* partial_lse;     // [2 * partitions, rows], log-sum-exp in base 2
   int nodes, heads, rows;

@@ -112,14 +112,18 @@ class OnlineSoftmax {
     weights.scale(inverse);
   }
 
-  // Stores each row's log-sum-exp, after `normalise`. The combine kernel weighs the piece by it.
+  // Stores each row's log-sum-exp, after `normalise`: for the combine kernel, which weighs the
+  // piece by it, or for the caller if the request is whole.
   __device__ __forceinline__ void store_lse(const Params& p, const Piece& piece,
                                             int first_row) const {
     const Lane lane;
     const int row = first_row + lane.row + 8 * lane.pair;
-    if (piece.partial >= 0 && lane.pair < 2 && row < p.rows) {
-      p.partial_lse[int64_t{piece.partial} * p.rows + row] =
+    const bool whole = piece.partial < 0;
+    float* rows = whole ? p.lse : p.partial_lse;
+    if (rows != nullptr && lane.pair < 2 && row < p.rows) {
+      const float lse =
           lane.pair == 0 ? reference_[0] + __log2f(sum_[0]) : reference_[1] + __log2f(sum_[1]);
+      rows[int64_t{whole ? piece.request : piece.partial} * p.rows + row] = whole ? lse * kLn2 : lse;
     }
   }
 

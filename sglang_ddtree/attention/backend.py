@@ -11,7 +11,7 @@ from sglang.srt.models.deepseek_common.attention_backend_handler import (
 )
 
 from sglang_ddtree import ops
-from sglang_ddtree.attention.step import Step, prefill_steps, snapshot_slots
+from sglang_ddtree.attention.step import Step, kv_scale, prefill_steps, snapshot_slots
 from sglang_ddtree.attention.tree_mask import TreeMask
 from sglang_ddtree.compat.installed import sglang_api
 from sglang_ddtree.compat.kv_pools import attention_layers
@@ -33,14 +33,10 @@ def is_tree_step(mode: Any) -> bool:
     return mode.is_decode_or_idle() or mode.is_target_verify() or mode.is_draft_extend_v2()
 
 
-def kv_scale(layer: "RadixAttention") -> float:
-    return 1.0 if layer.k_scale is None else layer.k_scale_float
-
-
 class DDTreeAttnBackend(TritonAttnBackend):
     def __init__(self, runner: "ModelRunner", skip_prefill: bool = False) -> None:
         super().__init__(runner, skip_prefill)
-        layers = attention_layers(runner)
+        self.layers = layers = attention_layers(runner)
         self._check_runner(runner, layers)
 
         self.step: Step | None = None
@@ -114,12 +110,17 @@ class DDTreeAttnBackend(TritonAttnBackend):
 
     # Once a pass. Everything that depends on lengths is done on the device, inside the graph.
 
+    @property
+    def _table(self) -> torch.Tensor:
+        """The part of SGLang's slot table that steps read."""
+        return self.req_to_token
+
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """Allocates nothing: the parent's buffers grow with batch x nodes x context."""
 
     def prepare_for_widths(self, max_batch: int, max_tokens: int) -> None:
         """Lets the graphs of several widths share one copy of the slot table's rows."""
-        self._slots = self.req_to_token.new_empty(max_batch, self.req_to_token.shape[1])
+        self._slots = self._table.new_empty(max_batch, self._table.shape[1])
 
     def init_forward_metadata(self, forward_batch: "ForwardBatch") -> None:
         if is_tree_step(forward_batch.forward_mode):
@@ -162,8 +163,21 @@ class DDTreeAttnBackend(TritonAttnBackend):
             # These modes count the new tokens in the length, but not in rows added as padding.
             lens = (lens - nodes).clamp_(min=0)
         shared = self._slots[:batch_size] if batch_size <= len(self._slots) else None
-        slots = snapshot_slots(self.req_to_token, forward_batch, out=shared)
-        self.step = self.plan_step(slots, lens, nodes, mask)
+        slots = snapshot_slots(self._table, forward_batch, out=shared)
+        self.step = self._lay_out(forward_batch, slots, lens, nodes, mask)
+
+    def _lay_out(
+        self,
+        batch: "ForwardBatch",
+        slots: torch.Tensor,
+        prefix_lens: torch.Tensor,
+        nodes: int,
+        mask: torch.Tensor | None,
+    ) -> Step:
+        return self.plan_step(slots, prefix_lens, nodes, mask)
+
+    def _plan_prefill(self, batch: "ForwardBatch") -> list[Step]:
+        return prefill_steps(self.req_to_token, batch)
 
     def plan_step(
         self,
@@ -224,7 +238,7 @@ class DDTreeAttnBackend(TritonAttnBackend):
         if save_kv_cache:
             self._store(k, k_rope, v, layer, forward_batch)
         if not self._prefill_steps:
-            self._prefill_steps = prefill_steps(self.req_to_token, forward_batch)
+            self._prefill_steps = self._plan_prefill(forward_batch)
         out, first = q.new_zeros(len(q), layer.tp_q_head_num * layer.v_head_dim), 0
         for step in self._prefill_steps:  # a graph's padding may follow the last
             own = slice(first, first := first + step.nodes)
@@ -267,18 +281,8 @@ class DDTreeAttnBackend(TritonAttnBackend):
     def _attend(
         self, step: Step, q: torch.Tensor, q_rope: torch.Tensor | None, layer: Any
     ) -> torch.Tensor:
-        out = ops.verify_attention(
-            step.to_nodes(q.reshape(len(q), layer.tp_q_head_num, -1)),
-            self.token_to_kv_pool.get_key_buffer(layer.layer_id),
-            step.slots,
-            step.prefix_lens,
-            step.mask,
-            layer.scaling,
-            kv_scale(layer),
-            q_rope=None if q_rope is None else step.to_nodes(q_rope),
-            plan=step.plan,
-        )
-        return step.to_tokens(out, len(q))
+        keys = self.token_to_kv_pool.get_key_buffer(layer.layer_id)
+        return step.to_tokens(step.attend(q, q_rope, keys, layer), len(q))
 
 
 def check_plain_softmax(layers: list[Any]) -> None:

@@ -5,14 +5,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from sglang.srt.models.deepseek_common.attention_backend_handler import AttnForwardMethod
 
-from sglang_ddtree.attention.backend import (
-    DDTreeAttnBackend,
-    check_plain_softmax,
-    is_tree_step,
-    kv_scale,
-)
+from sglang_ddtree.attention.backend import DDTreeAttnBackend, check_plain_softmax, is_tree_step
 from sglang_ddtree.attention.gqa_drafter import attend_grouped, drafter_obstacle
-from sglang_ddtree.attention.step import Step
+from sglang_ddtree.attention.step import Step, kv_scale
 from sglang_ddtree.settings.models import kernel_obstacle
 from sglang_ddtree.settings.refusals import Part, refuse
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from sglang.srt.layers.attention.triton_backend import TritonMultiStepDraftBackend
 from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry
 from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
+from sglang.srt.runtime_context import get_parallel
 from sglang.srt.speculative.spec_utils import resolve_draft_decode_window
 
 from sglang_ddtree.attention import Backend
@@ -14,12 +15,14 @@ from sglang_ddtree.attention.backend import DDTreeAttnBackend
 from sglang_ddtree.attention.cpu import CpuAttnBackend
 from sglang_ddtree.attention.draft_steps import DraftStepsBackend
 from sglang_ddtree.attention.gqa_drafter import GqaDrafterBackend, drafter_obstacle
+from sglang_ddtree.attention.sharded import CpuShardedBackend, ShardedBackend
 from sglang_ddtree.attention.triton_plain import PlainTritonBackend
 from sglang_ddtree.attention.triton_tree import TritonTreeBackend
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.compat.installed import sglang_api
 from sglang_ddtree.names import BACKEND
 from sglang_ddtree.settings.models import kernel_obstacle
+from sglang_ddtree.settings.refusals import Part, refuse
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
@@ -46,6 +49,12 @@ def target_backend() -> Any:
 
 
 def _backend_class(runner: "ModelRunner") -> type[DDTreeAttnBackend | PlainTritonBackend]:
+    if get_parallel().dcp_enabled:
+        if not runner.is_draft_worker:
+            return CpuShardedBackend if runner.device == "cpu" else ShardedBackend
+        # Every rank holds the drafter's KV at all positions, but Triton's kernels would shard it.
+        if obstacle := drafter_obstacle(runner):
+            raise refuse(Part.SHARDS, f"a drafter with {obstacle}", "Use a plain DFlash drafter")
     if runner.device == "cpu":
         return CpuAttnBackend
     if kernel_obstacle(runner.model_config) is None:

@@ -6,8 +6,8 @@ import torch
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc, MHATokenToKVPool
 
-from sglang_ddtree.attention.backend import DDTreeAttnBackend, kv_scale
-from sglang_ddtree.attention.step import Step
+from sglang_ddtree.attention.backend import DDTreeAttnBackend
+from sglang_ddtree.attention.step import Step, kv_scale
 from sglang_ddtree.compat.kv_pools import attention_layers, row_buffers
 from sglang_ddtree.ops import gqa
 

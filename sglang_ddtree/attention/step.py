@@ -1,14 +1,20 @@
 """One forward pass's attention inputs, shared by all of its layers."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from sglang_ddtree import ops
 from sglang_ddtree.ops.plan import VerifyPlan
 
 if TYPE_CHECKING:
+    from sglang.srt.layers.radix_attention import RadixAttention
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+
+
+def kv_scale(layer: "RadixAttention") -> float:
+    return 1.0 if layer.k_scale is None else layer.k_scale_float
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,28 @@ class Step:
         if self.new_nodes == self.nodes:
             return by_node
         return torch.nn.functional.pad(by_node, (0, 0, 0, 0, self.nodes - self.new_nodes, 0))
+
+    def attend(
+        self,
+        q: torch.Tensor,
+        q_rope: torch.Tensor | None,
+        latents: torch.Tensor,
+        layer: "RadixAttention",
+        return_lse: bool = False,
+    ) -> Any:
+        """Runs `verify_attention` on an MLA layer's queries, which come by token."""
+        return ops.verify_attention(
+            self.to_nodes(q.reshape(len(q), layer.tp_q_head_num, -1)),
+            latents,
+            self.slots,
+            self.prefix_lens,
+            self.mask,
+            layer.scaling,
+            kv_scale(layer),
+            q_rope=None if q_rope is None else self.to_nodes(q_rope),
+            plan=self.plan,
+            return_lse=return_lse,
+        )
 
     def to_tokens(self, by_node: torch.Tensor, tokens: int) -> torch.Tensor:
         """[B, N, H, D] to [tokens, H * D]. DP attention may pad a batch after it was planned."""

@@ -17,6 +17,7 @@ from sglang_ddtree.errors import CommandError
 from sglang_ddtree.launch import configs, gpus
 
 FORMAT_VERSION = 1
+_MODEL_NAMES = ("served-model-name", "model-path", "model")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     print("Checking this machine", flush=True)
     results: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
-        "model": Path(settings.get("model-path") or settings["model"]).name,
+        "model": Path(next(filter(None, map(settings.get, _MODEL_NAMES)))).name,
         "gpu": gpu,
         "versions": {name: version(name) for name in ("sglang-ddtree", "sglang")},
         "workload": {"traces": traces is not None, **dataclasses.asdict(extent)},
@@ -65,7 +66,8 @@ def run(args: argparse.Namespace) -> int:
     report.plot(results, args.out / "compare.png")
     print(f"\n{report.markdown(results)}\n\nWrote compare.json and compare.png to {args.out}")
     has_failed = any(row["failed"] for row in comparison.rows if row["server"] == setups.OURS)
-    return 1 if has_failed or results["agreement"]["different"] else 0
+    agreement = results["agreement"]
+    return 1 if has_failed or agreement["different"] or not any(agreement.values()) else 0
 
 
 def _findings(is_quick: bool) -> list[dict[str, Any]]:

@@ -56,7 +56,8 @@ def derive(config: Path, arch: int | None) -> list[Setup]:
     if algorithm == ALGORITHM:
         algorithm = stock["speculative-algorithm"] = "DFLASH"
         stock.pop("speculative-num-draft-tokens", None)
-    return setups + [Setup(f"{PLAIN} {algorithm}", stock)] * bool(algorithm)
+    can_draft = bool(algorithm) and int(ours.get("dcp-size", 1)) == 1  # stock cannot do both
+    return setups + [Setup(f"{PLAIN} {algorithm}", stock)] * can_draft
 
 
 def _as_stock(ours: Settings, arch: int | None) -> Settings:

@@ -73,6 +73,7 @@ POINTS = (
     *_at("arg_groups.validation_hook", _SINCE_1_0, step="validate_removed_options"),
     *_at("arg_groups.cuda_graph_hook", step="handle_cuda_graph_config"),
     *_at("arg_groups.speculative_hook", step="handle_speculative_decoding"),
+    *_at("arg_groups.hicache_hook", step="handle_hicache"),
     *_at("distributed.bootstrap", hook="_set_all_reduce_flags"),
     # The front end.
     *_at("runtime_context", hook="publish"),
@@ -189,6 +190,22 @@ POINTS = (
     *_at("layers.radix_attention.RadixAttention", set="v_scale_float"),
     *_at("models.deepseek_v2.DeepseekV2AttentionMLA", set="current_attention_backend"),
     *_at(f"{_MHA}.DeepseekMHAForwardMixin", set="chunked_prefix_cache_threshold"),
+    # Context parallelism.
+    *_at("distributed.parallel_state", hook="initialize_model_parallel", set="is_cuda"),
+    *_at("layers.dcp.planner", hook="prepare_decode_context_parallel_metadata"),
+    *_at("layers.dcp.comm", hook="all_gather_kv_cache_for_mla_extend dcp_a2a_lse_reduce"),
+    *_at("mem_cache.memory_pool.MLATokenToKVPool", hook="_scatter_mla_rows"),
+    *_at("model_executor.forward_batch_info.ForwardBatch", set="attn_dcp_metadata"),
+    *_at(
+        "models.deepseek_common.attention_forward_methods.forward_mla.DeepseekMLAForwardMixin",
+        hook="is_dcp_q_replicate_phase forward_absorb_core",
+    ),
+    *_at(
+        "models.deepseek_v2.DeepseekV2AttentionMLA",
+        hook="q_b_proj_replicated_forward",
+        set="q_b_proj_qrep_weight w_kc_qrep",
+        add="group_w_vc",
+    ),
     # Sampling.
     *_at("constrained.xgrammar_backend.XGrammarGrammarBackend", hook="apply_vocab_mask"),
     *_at("layers.sampler.Sampler", hook="_sync_token_ids_across_tp"),

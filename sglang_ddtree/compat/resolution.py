@@ -22,7 +22,11 @@ Hook = Callable[[Any, Step], None]  # runs in the place of one of SGLang's steps
 
 
 def hook_steps(
-    applies: Callable[[Any], bool], first: Hook, first_with_model: Hook, speculation: Hook
+    applies: Callable[[Any], bool],
+    first: Hook,
+    first_with_model: Hook,
+    speculation: Hook,
+    host_cache: Hook,
 ) -> None:
     """Arguments for which `applies` is false are resolved by SGLang alone."""
 
@@ -32,6 +36,7 @@ def hook_steps(
     register_resolution_hook(FIRST_RESOLUTION_STEP)(guarded(first))
     register_resolution_hook("handle_cuda_graph_config")(guarded(first_with_model))
     register_resolution_hook("handle_speculative_decoding")(guarded(speculation))
+    register_resolution_hook("handle_hicache")(guarded(host_cache))
 
 
 def declare(server_args: "ServerArgs", **fields: object) -> None:

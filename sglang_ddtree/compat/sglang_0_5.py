@@ -8,8 +8,8 @@ import torch
 from sglang.srt.layers.dp_attention import get_dp_tp_group
 from sglang.srt.layers.logprob_processor import compute_spec_logprobs
 from sglang.srt.layers.moe import utils as moe
+from sglang.srt.mem_cache.allocation_sizing import get_alloc_page_size
 from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mha
-from sglang.srt.runtime_context import get_schedule
 from sglang.srt.speculative import dflash_utils, spec_utils
 from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.spec_sampling_mask import SpeculativeSamplingMaskCapture
@@ -45,7 +45,7 @@ def reserve_slots(count: Callable[[], int]) -> None:
     )
     hooks.wrap(
         f"{_SIZING}.get_req_to_token_extra_context_len",
-        lambda original: max(original(), count() + get_schedule().page_size),
+        lambda original: max(original(), count() + get_alloc_page_size()),
     )
 
 

@@ -1,5 +1,7 @@
 """MLA attention of a draft tree over a paged prefix."""
 
+from typing import Any
+
 import torch
 
 from sglang_ddtree.ops import checks, device, reference
@@ -21,7 +23,8 @@ def verify_attention(
     q_rope: torch.Tensor | None = None,
     plan: VerifyPlan | None = None,
     out: torch.Tensor | None = None,
-) -> torch.Tensor:
+    return_lse: bool = False,
+) -> Any:
     """Attends each of B requests' N nodes, with H heads, to its prefix and the nodes it sees.
 
     On a GPU this never waits for the device, so a CUDA graph can capture it. For the same reason
@@ -38,9 +41,11 @@ def verify_attention(
         q_rope: [B, N, H, 64], if q holds only the absorbed values.
         plan: From `plan_verify` on the same lengths, to plan once for all layers.
         out: A contiguous [B, N, H, 512] tensor to write to.
+        return_lse: Also return each row's log-sum-exp, by which shards of the keys are merged.
 
     Returns:
-        [B, N, H, 512] in q's dtype. A node that sees no key gets zeros.
+        [B, N, H, 512] in q's dtype. A node that sees no key gets zeros. With `return_lse`, a pair
+        of that and the [B, N, H] float32 natural logarithms, which are -inf for such a node.
     """
     checks.check_queries(q, q_rope)
     batch, nodes, heads, _ = q.shape
@@ -63,9 +68,8 @@ def verify_attention(
 
     if not device.has_kernels(q) or batch == 0:
         q = q if q_rope is None else torch.cat([q, q_rope], dim=-1)
-        return out.copy_(
-            reference.verify_attention(q, pool, slots, prefix_lens, mask, sm_scale, kv_scale)
-        )
+        found, sums = reference.attend(q, pool, slots, prefix_lens, mask, sm_scale, kv_scale)
+        return (out.copy_(found), sums.float()) if return_lse else out.copy_(found)
 
     if not _has_aligned_rows(pool):
         raise ValueError(f"kv_pool's rows must be contiguous and aligned to {_LOAD_BYTES} bytes")
@@ -79,6 +83,7 @@ def verify_attention(
         raise ValueError(f"plan was made for (B, N, H, W) = {plan.shape}, not {shape}")
 
     q_parts = q.split([LATENT_DIM, ROPE_DIM], dim=-1) if q_rope is None else (q, q_rope)
+    lse = q.new_empty(batch, nodes, heads, dtype=torch.float32) if return_lse else None
     device.launch(
         q.device,
         device.VERIFY,
@@ -91,11 +96,12 @@ def verify_attention(
         plan.partial_out,
         plan.partial_lse,
         out,
+        lse,
         float(sm_scale),
         float(kv_scale),
         plan.on_wgmma and not fp8_pool,
     )
-    return out
+    return (out, lse) if return_lse else out
 
 
 def _has_aligned_rows(tensor: torch.Tensor) -> bool:

@@ -28,7 +28,7 @@ class KvLayers:
 
         Args:
             slots: [B, N] int64, the nodes' slots.
-            path: From `accept_tree`.
+            path: From `accept_tree`, or any rising selection of its nodes, and then -1.
         """
         checks.expect_shape("slots", slots, "B", "N")
         checks.expect_shape("path", path, len(slots), "D + 1")

@@ -1,5 +1,7 @@
 """Tree attention in plain torch: the CPU path, and the oracle for the kernel."""
 
+from typing import Any
+
 import torch
 
 from sglang_ddtree.ops.checks import LATENT_DIM
@@ -11,12 +13,16 @@ def chain_mask(nodes: int, device: torch.device | str) -> torch.Tensor:
 
 def tree_attention(
     q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor, sm_scale: float
-) -> torch.Tensor:
-    """One request and one KV head: q [N, H, D] over keys [L + N, D], the nodes last."""
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """One request and one KV head: q [N, H, D] over keys [L + N, D], the nodes last.
+
+    Returns the outputs and the [N, H] log-sum-exps.
+    """
     scores = torch.einsum("nhd,kd->hnk", q, keys) * sm_scale
     scores[..., -len(mask) :].masked_fill_(~mask, -torch.inf)
-    sees_nothing = scores.amax(-1, keepdim=True) == -torch.inf
-    return torch.einsum("hnk,kd->nhd", scores.softmax(-1).masked_fill(sees_nothing, 0), values)
+    lse = scores.logsumexp(-1)
+    weights = scores.softmax(-1).masked_fill(lse[..., None] == -torch.inf, 0)
+    return torch.einsum("hnk,kd->nhd", weights, values), lse.T
 
 
 def live_slots(
@@ -36,7 +42,7 @@ def live_slots(
     return live
 
 
-def verify_attention(
+def attend(
     q: torch.Tensor,
     kv_pool: torch.Tensor,
     slots: torch.Tensor,
@@ -44,16 +50,22 @@ def verify_attention(
     mask: torch.Tensor | None,
     sm_scale: float,
     kv_scale: float = 1.0,
-) -> torch.Tensor:
-    """Works on any device, in float32; in float64 if q is."""
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The outputs and their log-sum-exps. Works on any device, in float32; in float64 if q is."""
     precise = torch.promote_types(q.dtype, torch.float32)
     nodes = q.shape[1]
     out = q.new_empty(*q.shape[:3], LATENT_DIM)
+    lse = q.new_empty(q.shape[:3], dtype=precise)
     for request, prefix_len in enumerate(prefix_lens.tolist()):
         live = live_slots(slots, request, prefix_len, nodes, len(kv_pool))
         latents = kv_pool[live].flatten(1).to(precise) * kv_scale
         sees = chain_mask(nodes, q.device) if mask is None else mask[request]
-        out[request] = tree_attention(
+        out[request], lse[request] = tree_attention(
             q[request].to(precise), latents, latents[:, :LATENT_DIM], sees, sm_scale
         )
-    return out
+    return out, lse
+
+
+def verify_attention(*inputs: Any, **named: Any) -> torch.Tensor:
+    """The outputs of `attend`."""
+    return attend(*inputs, **named)[0]

@@ -15,6 +15,10 @@ from sglang_ddtree.settings.refusals import Conflict, Part
 # The others build masks as wide as the context, or verify ragged batches.
 _VERIFIED = ("EAGLE", "EAGLE3", "DFLASH", "STANDALONE", ALGORITHM)
 _GOVERNED = (ALGORITHM, "DFLASH", "EAGLE3", "EAGLE", "NEXTN")
+_SHARDED = (ALGORITHM, "DFLASH")
+_BACKEND_FIELDS = [
+    f"{kind}attention_backend" for kind in ("", "prefill_", "decode_", "speculative_draft_")
+]
 _LARGEST_PAGE = 512  # two must fit one launch of a repair
 
 
@@ -26,6 +30,8 @@ def as_given(args: Any, options: Options, in_use: Collection[Part]) -> Iterator[
         yield from (Conflict((Part.GOVERNOR,), *found) for found in _ungovernable(args, options))
     if Part.DEFRAG in in_use:
         yield from (Conflict((Part.DEFRAG,), *found) for found in _against_defrag(in_use))
+    if Part.SHARDS in in_use:
+        yield from (Conflict((Part.SHARDS,), *found) for found in _against_shards(args))
 
 
 def _against_trees(args: Any) -> Iterator[tuple[str, str]]:
@@ -54,6 +60,16 @@ def _against_defrag(in_use: Collection[Part]) -> Iterator[tuple[str, str]]:
         yield f"the {core.get()} radix core, which cannot move slots", f"Unset {core.name}"
     if Part.ATTENTION not in in_use:
         yield "other attention backends", f"Use --attention-backend {BACKEND}"
+
+
+def _against_shards(args: Any) -> Iterator[tuple[str, str]]:
+    if args.tp_size % args.dcp_size:
+        yield f"groups of {args.dcp_size} among {args.tp_size} ranks", "Use a divisor of --tp-size"
+    if (algorithm := args.speculative_algorithm) and algorithm.upper() not in _SHARDED:
+        yield f"--speculative-algorithm {algorithm}", f"Use {' or '.join(_SHARDED)}"
+    for field in _BACKEND_FIELDS:
+        if (backend := getattr(args, field)) not in (None, BACKEND):
+            yield f"{features.flag_of(field)} {backend}", f"Use {BACKEND} throughout"
 
 
 def as_resolved(args: Any, in_use: Collection[Part]) -> Iterator[Conflict]:

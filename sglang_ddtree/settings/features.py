@@ -33,10 +33,10 @@ def _on(*fields: str) -> dict[str, tuple[object, ...]]:
     return dict.fromkeys(fields, _UNUSED)
 
 
-_ATTENTION, _TREES, _GOVERNOR, _DEFRAG = ((part,) for part in Part)
+_ATTENTION, _TREES, _GOVERNOR, _DEFRAG, _SHARDS = ((part,) for part in Part)
 _STEPS = _TREES + _GOVERNOR
-_ONE_POOL = _STEPS + _DEFRAG
-_WHOLE_KV = "The kernel needs a request's whole KV on one GPU."
+_ONE_POOL = _STEPS + _DEFRAG + _SHARDS
+_WHOLE_KV = "Only `--dcp-size` may spread a request's KV over several GPUs."
 _SLOT_MEANING = "It changes what a slot number means."
 _OTHER_LAYOUT = "It lays out masks or batches in another way."
 _UNTRIED = "It has not been tried with the kernel."
@@ -47,9 +47,8 @@ _OUTSIDE_POOL = "Our steps do not implement it, and a repair does not reach its 
 _EXACT = "Acceptance is always exact, and has one rule."
 
 FEATURES = (
-    Feature("decode context parallelism", {"dcp_size": (1,)}, _ATTENTION, _WHOLE_KV),
     Feature(
-        "context parallelism",
+        "prefill context parallelism",
         {"attn_cp_size": (1,), **_on("enable_prefill_cp")},
         _ATTENTION,
         _WHOLE_KV,
@@ -115,8 +114,8 @@ FEATURES = (
     Feature(
         "LoRA",
         _on("enable_lora", "lora_paths"),
-        _STEPS,
-        "SGLang's LoRA kernels are set up for chains of one width.",
+        _STEPS + _SHARDS,
+        "Its kernels are set up for chains of one width, and for one rank's heads.",
     ),
     Feature(
         "expert parallelism with an all-to-all exchange",
@@ -134,6 +133,22 @@ FEATURES = (
     ),
     Feature(
         "rejection sampling", _on("speculative_use_rejection_sampling"), _GOVERNOR, _NOT_IN_STEPS
+    ),
+    Feature("decode context parallelism", {"dcp_size": (1,)}, _DEFRAG, _SLOT_MEANING),
+    Feature(
+        "another exchange than one all-to-all",
+        {"dcp_comm_backend": (None, "a2a")},
+        _SHARDS,
+        "`ag_rs` takes two collectives in float32, and `fi_a2a` needs NVLink.",
+    ),
+    Feature(
+        "CUDA graphs for prefill",
+        {"cuda_graph_backend_prefill": (None, "disabled")},
+        _SHARDS,
+        "What a prefill gathers from the other ranks has no fixed size.",
+    ),
+    Feature(
+        "a storage tier below the host cache", _on("hicache_storage_backend"), _SHARDS, _UNTRIED
     ),
     Feature("another radix cache", _on("radix_cache_backend"), _DEFRAG, _SLOTS_ELSEWHERE),
     Feature(

@@ -29,6 +29,11 @@ def conflicts(args: Any, target: "ModelConfig", in_use: Collection[Part]) -> Ite
         yield Conflict(branching, what, _ANOTHER_MODEL)
     if Part.DEFRAG in in_use and (target.is_hybrid_swa or _is_hybrid(target)):
         yield Conflict((Part.DEFRAG,), "hybrid models, which have several pools", _ANOTHER_MODEL)
+    if Part.SHARDS in in_use:
+        if obstacle := not _is_sparse(target) and kernel_obstacle(target):
+            yield Conflict((Part.SHARDS,), f"this target: {obstacle}", _ANOTHER_MODEL)
+        if getattr(target.hf_text_config, "llama_4_scaling", None):
+            yield Conflict((Part.SHARDS,), "Llama 4's scaling of queries", _ANOTHER_MODEL)
     if Part.TREES in in_use and (found := _drafter_obstacle(args, target)):
         yield Conflict((Part.TREES,), *found)
 

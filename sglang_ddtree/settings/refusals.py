@@ -17,6 +17,7 @@ class Part(Enum):
     TREES = ALGORITHM, "--speculative-algorithm DFLASH"
     GOVERNOR = f"{GOVERNOR_FLAG} auto", f"{GOVERNOR_FLAG} off"
     DEFRAG = f"{DEFRAG_FLAG} auto", f"{DEFRAG_FLAG} off"
+    SHARDS = "decode context parallelism", "--dcp-size 1"
 
     def __init__(self, label: str, off_flag: str) -> None:
         self.label, self.off_flag = label, off_flag

@@ -30,17 +30,19 @@ _DRAFT_FIELD = "speculative_draft_attention_backend"
 
 
 def register_hooks() -> None:
-    steps = _check_flags, _check_models, _resolve_speculation
+    steps = _check_flags, _check_models, _resolve_speculation, _allow_host_cache
     hook_steps(lambda args: bool(parts_in_use(args)), *steps)
 
 
 def parts_in_use(server_args: "ServerArgs") -> set[Part]:
     options = options_of(server_args)
+    attends = bool(_fields_naming_us(server_args, *_TARGET_FIELDS, _DRAFT_FIELD))
     is_used = {
-        Part.ATTENTION: bool(_fields_naming_us(server_args, *_TARGET_FIELDS, _DRAFT_FIELD)),
+        Part.ATTENTION: attends,
         Part.TREES: uses_ddtree(server_args),
         Part.GOVERNOR: options.governor,
         Part.DEFRAG: options.defrag,
+        Part.SHARDS: attends and resolving_view(server_args).dcp_size > 1,
     }
     return {part for part in Part if is_used[part]}
 
@@ -61,6 +63,8 @@ def _check_flags(server_args: "ServerArgs", sglang_step: Step) -> None:
     raise_if_any(checks.as_given(args, options_of(server_args), in_use), in_use)
     if Part.ATTENTION in in_use:
         claim(server_args)
+    if Part.SHARDS in in_use:
+        declare(server_args, dcp_comm_backend="a2a")
     sglang_step(server_args)
 
 
@@ -131,3 +135,13 @@ def _builtin_names(server_args: "ServerArgs") -> dict[str, str]:
     if args.device == "cpu" and args.speculative_algorithm.upper() == "DFLASH":
         names["device"] = "cuda"
     return names
+
+
+def _allow_host_cache(server_args: "ServerArgs", sglang_step: Step) -> None:
+    """Beside context parallelism SGLang allows it by the algorithm's name. DSPARK, which both
+    releases list, keeps its drafter's KV as DFLASH and DDTREE do."""
+    drafts = resolving_view(server_args).speculative_algorithm is not None
+    with contextlib.ExitStack() as shown:
+        if drafts and Part.SHARDS in parts_in_use(server_args):
+            shown.enter_context(declared(server_args, speculative_algorithm="DSPARK"))
+        sglang_step(server_args)

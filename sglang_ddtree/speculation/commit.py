@@ -3,9 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
+from sglang.srt.runtime_context import get_parallel
 
 from sglang_ddtree.compat.kv_pools import row_buffers
 from sglang_ddtree.ops.kv_move import KvLayers
+from sglang_ddtree.ops.shards import Shard
 from sglang_ddtree.ops.tree import Accepted, Tree
 from sglang_ddtree.settings.refusals import Part, refuse
 from sglang_ddtree.speculation.penalties import Penalties
@@ -13,7 +15,7 @@ from sglang_ddtree.speculation.sources import Source
 from sglang_ddtree.speculation.window import Window
 
 if TYPE_CHECKING:
-    from sglang.srt.managers.schedule_batch import Req
+    from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 
 
 def kv_buffers(pool: Any) -> list[torch.Tensor]:
@@ -27,16 +29,30 @@ class Committer:
     def __init__(self, pool: Any, source: Source, penalties: Penalties) -> None:
         self._kv_layers = KvLayers(kv_buffers(pool))
         self._source, self._penalties = source, penalties
+        self._shard = Shard(get_parallel().attn_dcp_size, get_parallel().attn_dcp_rank)
+
+    def node_rows(self, batch: "ScheduleBatch", window: Window) -> torch.Tensor:
+        """The [B, N] rows of this rank's pool that will hold the nodes. Ask before verifying."""
+        if (shard := self._shard).size == 1:
+            return window.node_slots
+        nodes = torch.arange(window.node_slots.shape[1], device=window.requests.device)
+        table = shard.columns(batch.req_to_token_pool.req_to_token)
+        columns = shard.count(window.prefix_lens)[:, None] + nodes
+        return table[window.requests[:, None], columns].long() // shard.size
 
     def commit(
         self,
         requests: list["Req"],
         window: Window,
+        rows: torch.Tensor,
         tree: Tree,
         accepted: Accepted,
         features: torch.Tensor,
     ) -> None:
         """Moves the path's KV to the end of the prefix, and tells the source and the penalties."""
-        self._kv_layers.move_accepted(window.node_slots, accepted.path)
+        path = accepted.path
+        if self._shard.size > 1:
+            path = self._shard.own_nodes(window.prefix_lens, path)
+        self._kv_layers.move_accepted(rows, path)
         self._source.extend(window, accepted, features)
         self._penalties.commit(requests, tree, accepted)

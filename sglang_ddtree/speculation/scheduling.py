@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.runtime_context import get_spec
+from sglang.srt.runtime_context import get_parallel, get_spec
 
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.compat.installed import sglang_api
@@ -44,8 +44,10 @@ def _reserved_slots() -> int:
     """Past the length that the host knows: the run in flight, and then a tree or a draft block.
 
     SGLang's rule, twice the verify width, is too much for a wide tree and short for a narrow one.
+    Under context parallelism a node takes a row on every rank.
     """
-    return get_spec().speculative_num_draft_tokens + get_spec().speculative_dflash_block_size
+    tree = get_spec().speculative_num_draft_tokens * get_parallel().attn_dcp_size
+    return tree + get_spec().speculative_dflash_block_size
 
 
 def _leave_room_for_a_tree(

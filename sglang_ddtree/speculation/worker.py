@@ -94,6 +94,7 @@ class DDTreeWorker:
     ) -> tuple[GenerationBatchResult, ops.Tree, ops.Accepted]:
         """Verifies the first `width` nodes of the drafted trees, and returns those whole."""
         window = Window.of(batch, self.offsets, self._source.block_size, width)
+        rows = self._committer.node_rows(batch, window)
         drafted = self._source.draft_trees(batch, window)
         tree = _first_nodes(drafted, width)
         # Ahead of the verify pass in the stream, so that the grammars work while it runs.
@@ -113,7 +114,7 @@ class DDTreeWorker:
 
         on_path = self._first_rows(len(batch.reqs)), accepted.path  # -1 fetches a row to ignore
         features = verified.logits_output.hidden_states.unflatten(0, tree.tokens.shape)[on_path]
-        self._committer.commit(batch.reqs, window, tree, accepted, features.flatten(0, 1))
+        self._committer.commit(batch.reqs, window, rows, tree, accepted, features.flatten(0, 1))
         report_steps(batch.reqs, window.prefix_lens, tree, accepted)
 
         output = LogitsProcessorOutput(next_token_logits=None)

@@ -112,7 +112,7 @@ def sanitizer_workload():
             shape = (4, nodes, heads, case.slots.shape[1])
             plan = planning.allocate_plan(shape, partitions, "cuda", on_wgmma)
             planning.fill_plan(plan, case.prefix_lens, min_partition_keys=16)
-            case.check(case.run(plan=plan))
+            case.check(case.run(plan=plan, return_lse=True)[0])
     for vocab, budget in ((5, 7), (9001, 32), (163_840, 256)):
         logits = torch.randn(2, 7, vocab, dtype=torch.bfloat16, device="cuda")
         tree = ops.build_tree(logits, torch.zeros(2, dtype=torch.int64, device="cuda"), budget)

@@ -13,6 +13,7 @@ import torch
 
 from sglang_ddtree import ops
 from sglang_ddtree.ops import plan as planning
+from sglang_ddtree.ops import reference
 from tests.support import simulation
 from tests.support.cases import make_case
 
@@ -120,7 +121,9 @@ def test_splits_merge_into_the_whole(splits, dtype):
     case = make_case("cpu", [0, splits * TILE_KEYS - nodes - 4], nodes, heads, dtype=dtype)
     plan = plan_for(case, partitions=splits + 2)
     assert splits_by_request(plan) == [1, splits]
-    case.check(case.run(plan=plan))
+    out, lse = case.run(plan=plan, return_lse=True)
+    case.check(out)
+    assert torch.allclose(lse, reference.attend(**vars(case))[1], atol=0.01)
 
 
 @each_pool

@@ -21,7 +21,8 @@ from tests.support.servers import assert_greedy, generate, on
 from tests.support.setups import CONTEXT, ON_GPU
 
 _EVERY_POOL = on(
-    "ddtree", "ddtree-tensor-parallel", "ddtree-not-mla", "ddtree-eager", "ddtree-wide-fp8"
+    *("ddtree", "ddtree-tensor-parallel", "ddtree-sharded"),
+    *("ddtree-not-mla", "ddtree-eager", "ddtree-wide-fp8"),
 )
 
 
@@ -59,7 +60,8 @@ def test_after_a_scattered_path_the_next_step_equals_a_fresh_prefills(served):
 
 @_EVERY_POOL
 def test_a_cached_answer_serves_the_next_turn(served):
-    prompt, params = prompt_of(40, start=500), {**GREEDY, "max_new_tokens": 40}
+    page = 128 if served.name == "ddtree-sharded" else 64
+    prompt, params = prompt_of(page - 24, start=500), {**GREEDY, "max_new_tokens": 40}
     (plain,) = generate(served, [(prompt, params)], runners_up=5)
     assert_no_slot_is_lost(served)
     trees = rigging.dictate(rigging.two_chains(plain.tokens, depth=3))
@@ -69,7 +71,7 @@ def test_a_cached_answer_serves_the_next_turn(served):
     assert_right(served, prompt, first)
     turn = prompt + first.tokens + prompt_of(5)
     (second,) = generate(served, [(turn, {**params, "max_new_tokens": 8})])
-    assert second.meta["cached_tokens"] >= 64
+    assert second.meta["cached_tokens"] >= page
     assert_right(served, turn, second)
 
 

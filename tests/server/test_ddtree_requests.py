@@ -13,7 +13,7 @@ from tests.support import models, rigging
 from tests.support.servers import on, switching
 from tests.support.setups import ON_GPU
 
-_ONE_RANK, _ANY_RANKS = on("ddtree"), on("ddtree", "ddtree-tensor-parallel")
+_ONE_RANK, _ANY_RANKS = on("ddtree"), on("ddtree", "ddtree-tensor-parallel", "ddtree-sharded")
 
 PROMPTS = chat.held_out_prompts()
 END, THINK_END, CALLS_BEGIN, CALLS_END = 4, 1018, 1019, 1020

@@ -97,10 +97,10 @@ def test_the_judge_accepts_a_server_without_speculation(reference):
     assert_exact(sample(reference, SETTINGS, each=1))
 
 
-@on("ddtree", "ddtree-tensor-parallel")
+@on("ddtree", "ddtree-tensor-parallel", "ddtree-sharded", "ddtree-four-shards")
 @pytest.mark.parametrize("switches", [False, True], ids=["widest", "switching"])
 def test_sampled_output_passes_a_chi_square_test(served, switches):
-    each = (4 if served.name == "ddtree" else 1) * (8 if ON_GPU else 1)
+    each = (4 if served.name == "ddtree" else 1) * (8 // served.setup.ranks if ON_GPU else 1)
     by_setting = sample(served, SETTINGS, each, **(switching(served) if switches else {}))
     pooled = torch.cat(by_setting)
     print(f"{served.name}: p = {p_value(pooled):.3f} over {len(pooled)} tokens")

@@ -15,7 +15,7 @@ from tests.support.servers import assert_greedy, force, generate, governor_of, o
 from tests.support.setups import CONTEXT, ON_GPU, SETUPS
 
 PROMPTS = chat.held_out_prompts()
-_GOVERNED = [name for name, setup in SETUPS.items() if setup.governed]
+_GOVERNED = [name for name, setup in SETUPS.items() if setup.governed and setup.group != "sharded"]
 _ROOMY = [name for name in _GOVERNED if name != "ddtree-small-pool"]
 _TRAINED = [name for name in _ROOMY if name not in ("ddtree-not-mla", "eagle3-mla")]
 
@@ -51,7 +51,10 @@ def test_switching_every_few_steps_gives_the_text_of_no_speculation(served, refe
     assert_no_slot_is_lost(served)
 
 
-@on("ddtree", "ddtree-small-pool", "ddtree-tensor-parallel", "ddtree-eager", "ddtree-not-mla")
+@on(
+    *("ddtree", "ddtree-small-pool", "ddtree-tensor-parallel", "ddtree-sharded"),
+    *("ddtree-eager", "ddtree-not-mla"),
+)
 def test_a_long_pause_replays_where_it_can_and_changes_no_answer(served):
     """Past several reserves of slots, up to the end of the context or of the pool."""
     is_small = served.name == "ddtree-small-pool"

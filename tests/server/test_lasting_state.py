@@ -45,7 +45,7 @@ def keeping_answers_and_acceptance(served):
     assert steps_of_an_answer(served) <= before + ON_GPU
 
 
-@each_algorithm
+@on("eagle3-tree", "dflash", "ddtree", "agents-sharded")
 @off_and_widest
 @pytest.mark.parametrize("streaming", [True, False], ids=["streaming", "branching"])
 def test_a_sessions_turns_are_those_of_the_same_tokens_without_one(served, rung, streaming):

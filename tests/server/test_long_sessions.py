@@ -21,7 +21,7 @@ def ask(served, prompt, tokens, width, **params):
     return served.server.call("/generate", {"input_ids": prompt, "sampling_params": params})
 
 
-@on("ddtree-agents")
+@on("ddtree-agents", "agents-sharded")
 @pytest.mark.parametrize("made_at", [OFF, 33])
 def test_a_prefix_from_the_host_speculates_as_one_that_stayed(served, made_at):
     def next_turn(is_evicted):
@@ -48,12 +48,12 @@ def test_a_prefix_from_the_host_speculates_as_one_that_stayed(served, made_at):
     assert next(trees) == pytest.approx(next(trees), rel=served.setup.rounding)
 
 
-def beside_prefills(served, width, **params):
+def beside_prefills(served, width, tokens=120, **params):
     """A long answer while chunked prompts keep arriving, and the mixed steps that it took."""
     assert_no_slot_is_lost(served)
     before = served.server.info()["mixed"]
     with ThreadPoolExecutor(1) as pool:
-        running, start = pool.submit(ask, served, PROMPT, 120, width, **params), 0
+        running, start = pool.submit(ask, served, PROMPT, tokens, width, **params), 0
         while not running.done():
             prompt = prompt_of(200, start := start + 1)
             assert_greedy(served, prompt, ask(served, prompt, 3, width)["output_ids"])
@@ -61,12 +61,13 @@ def beside_prefills(served, width, **params):
     return running.result(), {kind: after[kind] - before[kind] for kind in after}
 
 
-@on("ddtree-agents", "dflash", "nextn")
+@on("ddtree-agents", "agents-sharded", "ddtree-four-shards", "dflash", "nextn")
 @pytest.mark.parametrize("rung", [0, -1], ids=["off", "widest"])
 def test_decoding_inside_prefills_changes_no_answer(served, rung):
-    reply, mixed = beside_prefills(served, governor_of(served)["widths"][rung])
+    tokens = 120 // served.setup.ranks
+    reply, mixed = beside_prefills(served, governor_of(served)["widths"][rung], tokens)
     assert mixed["others"] > 0
-    assert rung != 0 or reply["meta_info"]["spec_verify_ct"] == 119
+    assert rung != 0 or reply["meta_info"]["spec_verify_ct"] == tokens - 1
     assert_greedy(served, PROMPT, reply["output_ids"])
     assert_no_slot_is_lost(served)
 

@@ -9,6 +9,8 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import torch
+
 from sglang_ddtree.doctor import allreduce
 from sglang_ddtree.measure import chat
 from sglang_ddtree.settings.ladder import AUTO, OFF
@@ -26,7 +28,7 @@ CONSTRAINED = {
 }
 SAMPLED = {"temperature": 1.0, "top_p": 0.9, "top_k": 50, "presence_penalty": 0.3}
 
-_EVERY_KIND = on("kimi-ddtree", "kimi-long", "kimi-eagle3", "kimi-plain")
+_EVERY_KIND = on("kimi-ddtree", "kimi-long", "kimi-agents", "kimi-eagle3", "kimi-plain")
 
 
 def each_width(served):
@@ -110,6 +112,39 @@ def test_int4_experts_on_two_ranks_give_float32s_logprobs(served, record):
     gap = float((found - models.prompt_log_probs(served.model, prompt)).abs().mean())
     record(f"{served.name}, gap to float32", gap)
     assert gap < served.setup.mean_rounding
+
+
+@on("kimi-one-rank", "kimi-one-rank-fp8")
+def test_decoding_from_the_cache_stays_near_float32(served, record):
+    """This is what fp8 KV costs. A prompt's own logprobs would hide it: they skip the pool."""
+    prompts = list(map(models.chat_tokens, PROMPTS))
+    asked = {**GREEDY, "max_new_tokens": 4 * NEW_TOKENS}
+    gaps, others = [], []
+    for prompt, reply in zip(prompts, generate(served, [(p, asked) for p in prompts]), strict=True):
+        exact = models.logits_for(served.model, prompt, reply.tokens).log_softmax(-1)
+        gaps.append(exact[range(len(exact)), reply.tokens] - torch.tensor(reply.log_probs))
+        others.append(exact.argmax(-1) != torch.tensor(reply.tokens))
+    gap, other = float(torch.cat(gaps).abs().mean()), torch.cat(others)
+    figure = {"gap": gap, "other_choices": int(other.sum()), "tokens": len(other)}
+    record(f"decoding, {'fp8' if served.setup.has_fp8 else 'bf16'} KV", figure)
+    assert gap < served.setup.mean_rounding
+
+
+@on("stand-in-sharded")
+def test_two_shards_hold_nearly_twice_the_tokens(served, start, record):
+    whole, sharded = (
+        one.server.call("/server_info")["max_total_num_tokens"]
+        for one in (start("stand-in-whole"), served)
+    )
+    record("pool tokens", {"whole": whole, "two shards": sharded})
+    assert sharded >= 1.8 * whole
+
+
+@on("stand-in-small-shards")
+def test_kimis_shapes_serve_a_request_longer_than_a_ranks_pool(served):
+    force(served)
+    (reply,) = generate(served, [(list(range(2, 3002)), {**GREEDY, "max_new_tokens": 6})])
+    assert len(reply.tokens) == 6 and torch.tensor(reply.log_probs).isfinite().all()
 
 
 @on("kimi-eight-ranks")

@@ -19,7 +19,6 @@ TREE = "--speculative-num-steps 3 --speculative-eagle-topk 4 --speculative-num-d
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--tp-size 2 --dcp-size 2", r"decode context parallelism \(--dcp-size 2\)"),
         ("--tp-size 2 --attn-cp-size 2", r"context parallelism \(--attn-cp-size 2\)"),
         ("--enable-prefill-cp", "context parallelism"),
         ("--kv-cache-dtype nvfp4", "an FP4 KV cache.*Use auto or fp8_e4m3"),

@@ -32,11 +32,11 @@ def test_a_kimi_config_resolves_with_small_models_in_its_place(name, resolve):
     args = resolve(f"--config {CONFIGS[name]} {small}")
     assert (args.model_path, args.tp_size, args.tool_call_parser) == (str(TARGET), 8, "kimi_k2")
     assert args.enable_torch_symm_mem
-    assert (args.kv_cache_dtype == "fp8_e4m3") == name.endswith("long")
+    assert (args.kv_cache_dtype == "fp8_e4m3") == name.endswith(("long", "agents"))
     environment = configs.read_environment(CONFIGS[name].with_suffix(".env"))
     assert environment["NCCL_P2P_LEVEL"] == "SYS" and "NCCL_PROTO" not in environment
     assert args.speculative_draft_window_size == (
-        4096 if name.endswith(("ddtree", "long")) else None
+        4096 if name.endswith(("ddtree", "long", "agents")) else None
     )
 
 

@@ -24,11 +24,11 @@ def config(name):
 
 
 def test_a_refusal_lists_every_conflict_with_no_traceback():
-    flags = ["--pp-size", "2", "--enable-lora", "--dcp-size", "2"]
+    flags = ["--pp-size", "2", "--enable-lora", "--enable-hisparse"]
     done = warm.run([sys.executable, "-m", "sglang_ddtree.cli", "serve", "demo-ddtree", *flags])
     assert done.returncode != 0 and "Traceback" not in done.stderr
     assert done.stderr.splitlines()[-4:] == [
-        "The ddtree backend does not support decode context parallelism (--dcp-size 2). Leave that "
+        "The ddtree backend does not support sparse attention (--enable-hisparse). Leave that "
         "flag out.",
         "DDTREE and --ddtree-governor auto do not support pipeline parallelism "
         "(--pp-size 2). Leave that flag out.",
@@ -53,6 +53,33 @@ def test_following_the_remedy_ends_the_refusal(resolve, name, flag):
     remedy = str(refusal.value).rpartition("Or add: ")[2]
     assert resolve(f"{config(name)} {flag} {remedy}").attention_backend == "ddtree"
     assert ladder_of(resolve.server_args) is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--dcp-size 3", "groups of 3 among 2 ranks"),
+        ("--speculative-algorithm EAGLE3", "--speculative-algorithm EAGLE3"),
+        ("--speculative-draft-attention-backend triton", "draft-attention-backend triton"),
+        ("--prefill-attention-backend triton", "--prefill-attention-backend triton"),
+        ("--dcp-comm-backend ag_rs", "another exchange"),
+        ("--cuda-graph-backend-prefill breakable", "CUDA graphs for prefill"),
+        ("--enable-lora", "LoRA"),
+        ("--ddtree-defrag auto", "decode context parallelism"),
+        ('--json-model-override-args {"kv_lora_rank":256}', "latent is 256"),
+        ('--json-model-override-args {"llama_4_scaling":{"beta":0.1}}', "Llama 4's scaling"),
+    ],
+)
+def test_what_context_parallelism_lacks_is_refused_by_name(resolve, flags, cause):
+    with pytest.raises(UnsupportedError, match=cause):
+        resolve(f"{config('demo-ddtree')} --tp-size 2 --dcp-size 2 {flags}")
+
+
+@pytest.mark.parametrize("algorithm", ["DDTREE", "DFLASH"])
+def test_context_parallelism_takes_the_host_cache(resolve, algorithm):
+    flags = f"--dcp-size 2 --enable-hierarchical-cache --speculative-algorithm {algorithm}"
+    args = resolve(f"{config('demo-ddtree')} --tp-size 2 {flags}")
+    assert (args.speculative_algorithm, args.dcp_comm_backend) == (algorithm, "a2a")
 
 
 def test_the_budget_needs_ddtree_but_a_configs_does_not_bar_another_algorithm(resolve, capfd):

@@ -10,6 +10,7 @@ UNPATCHED_MERGE = {"FAULT_UNPATCHED_MERGE": "1"}
 NO_PINNING = {"FAULT_NO_PINNING": "1"}
 TORCH_EXPERTS = {"FAULT_TORCH_EXPERTS": "1"}
 SPARE_BYTES = "FAULT_SPARE_BYTES"
+SHOWN_BYTES = "FAULT_SHOWN_BYTES"
 
 _ballast = []
 
@@ -31,6 +32,11 @@ def register():
     if SPARE_BYTES in os.environ:
         pools = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator"
         hooks.wrap(f"{pools}._profile_available_bytes", _take_the_rest)
+    if SHOWN_BYTES in os.environ:  # for ranks that share a card, each as if this much were free
+        shown = int(os.environ[SHOWN_BYTES])
+        pools = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator"
+        hooks.wrap(f"{pools}._profile_available_bytes", lambda *args: shown)
+        hooks.wrap("sglang_ddtree.patches.memory_reserve.free_bytes", lambda *args: shown)
 
 
 class _Unpinned(torch.overrides.TorchFunctionMode):

@@ -65,7 +65,7 @@ class Setup:
 
     @property
     def has_fp8(self):
-        return "fp8" in self.flags or self.config.endswith("long")
+        return "fp8" in self.flags or self.config.endswith(("long", "agents"))
 
     @property
     def uses_graphs(self):
@@ -173,6 +173,31 @@ def _long(flags="", **fields):
 def _on_two_ranks(kind, peer="kimi-one-rank", **fields):
     env = {ALWAYS_CONTEST: "1", **faults.NOISY_RANK}
     return Shipped(f"kimi-k2.6-{kind}", ranks=2, env=env, peers=(peer,), **fields)
+
+
+def _sharded(config, flags, ranks=2, **fields):
+    """Graphs of one size, so that most batches are padded."""
+    env = {**rigging.SIMULATED_GRAPHS, **fields.pop("env", {})}
+    return Setup(
+        config,
+        f"--dcp-size {ranks} --cuda-graph-bs-decode 8 --random-seed 0 {flags}",
+        **{"general": False, "governed": config != "demo-plain", "group": "sharded", **fields},
+        ranks=ranks,
+        env=env,
+    )
+
+
+def _with_kimis_room(ranks):
+    """No graphs, whose capture would take minutes over sockets."""
+    return ShippedOnStandIn(
+        "kimi-k2.6-ddtree",
+        f"--dcp-size {ranks} --disable-decode-cuda-graph",
+        shape=stand_in.Shape(ranks=ranks, vocab=kimi.VOCAB),
+        ranks=ranks,
+        env={faults.SHOWN_BYTES: str(kimi.SPARE_BYTES)},
+        group="capacity",
+        peers=("stand-in-whole",) * (ranks > 1),
+    )
 
 
 SETUPS = {
@@ -303,6 +328,33 @@ SETUPS = {
         governed=True,
         general=False,
     ),
+    "one-rank": Setup("demo-ddtree", governed=True, general=False, group="sharded"),
+    "one-rank-dflash": Setup("demo-dflash", general=False, group="sharded"),
+    "ddtree-sharded": _sharded(
+        "demo-ddtree",
+        f"--page-size 64 --speculative-draft-window-size 512 {_PARSERS}",
+        env=faults.NOISY_RANK,
+        peers=("one-rank",),
+    ),
+    # A rank holds 512 rows.
+    "agents-sharded": _sharded(
+        "demo-ddtree",
+        f"{_MIXED} {_HOST_CACHE} {_SESSIONS} --max-total-tokens 512 --dcp-replicate-q-proj",
+        env={} if ON_GPU else faults.NO_PINNING,
+        plugins=() if ON_GPU else (host_cache,),
+    ),
+    "dflash-sharded": _sharded("demo-dflash", "", peers=("one-rank-dflash",)),
+    "plain-sharded": _sharded("demo-plain", ""),
+    # FlashInfer prefills it, over a prefix in one shot and in chunks.
+    "ddtree-four-shards": _sharded(
+        "demo-ddtree",
+        _MIXED,
+        ranks=4,
+        write_model=models.write_wide_target,
+        env={**_SMALL_CHUNKS, "SGLANG_MAX_KV_CHUNK_CAPACITY": "448"},
+        peers=("one-rank",),
+        needs="gpu",
+    ),
     "dflash-lora": Setup(
         "demo-dflash",
         "--enable-lora --max-lora-rank 16 --lora-target-modules down_proj"
@@ -374,6 +426,13 @@ SETUPS = {
         write_drafter=models.write_sliding_drafter,
         least_tokens_per_step=1.5,
     ),
+    "kimi-agents": _on_two_ranks(
+        "agents",
+        "kimi-one-rank-fp8",
+        flags=f"{Shipped.flags} --dcp-size 2",
+        write_drafter=models.write_sliding_drafter,
+        least_tokens_per_step=1.5,
+    ),
     "kimi-eagle3": _on_two_ranks("eagle3", write_drafter=kimi.write_mla_drafter),
     "kimi-plain": _on_two_ranks("plain"),
     # Eight ranks take a sixth of a second for each collective, so it has one graph a width.
@@ -383,6 +442,15 @@ SETUPS = {
         shape=stand_in.Shape(layers=2, ranks=8, vocab=kimi.VOCAB),
         ranks=8,
         group="eight ranks",
+    ),
+    "stand-in-whole": _with_kimis_room(1),
+    "stand-in-sharded": _with_kimis_room(2),
+    "stand-in-small-shards": ShippedOnStandIn(
+        "kimi-k2.6-agents",
+        "--dcp-size 2 --max-total-tokens 2048 --cuda-graph-bs-decode 1",
+        shape=stand_in.Shape(layers=4, ranks=2, vocab=kimi.VOCAB),
+        ranks=2,
+        group="capacity",
     ),
     "kimi-memory": ShippedOnStandIn(
         "kimi-k2.6-ddtree",

@@ -1,0 +1,30 @@
+# Kimi K2.5 on 8x RTX PRO 6000, for many long agent sessions: DDTREE, a sharded fp8 KV cache and a
+# host cache. It has not run on that hardware. Estimated KV capacity: 1.0M to 1.45M tokens, at
+# 10,320 B each on every card, and twice that on the host.
+model-path: moonshotai/Kimi-K2.5
+trust-remote-code: true  # for its tokenizer and image processor
+reasoning-parser: kimi_k2
+tool-call-parser: kimi_k2
+device: cuda
+tp-size: 8
+attention-backend: ddtree
+
+dcp-size: 4  # each card holds a quarter of every context; 8 holds more and sends more over PCIe
+kv-cache-dtype: fp8_e4m3
+enable-hierarchical-cache: true  # an idle agent's context waits in host memory
+hicache-ratio: 2  # of each card's pool: this pins 170 to 240 GB in all
+enable-mixed-chunk: true  # short requests go on decoding while a prompt is prefilled
+mem-fraction-static: 0.97  # an upper bound: the pool also leaves what the largest load needs
+max-running-requests: 32  # more graphs would leave the pool less room
+chunked-prefill-size: 8192  # bounds the activations
+disable-prefill-cuda-graph: true  # their memory is worth more as KV
+
+# Each path is checked and timed at start-up, and used only where it is right and fastest.
+enable-torch-symm-mem: true  # left out unless every pair of cards has peer atomics
+# Fusion is left out: wherever it won, its buffers would cost 180k tokens.
+
+speculative-algorithm: DDTREE
+speculative-draft-model-path: z-lab/Kimi-K2.5-DFlash
+speculative-draft-window-size: 4096  # as for K2.6's drafter; sliding layers keep their own window
+speculative-ddtree-budget: 16  # a wider tree wakes half of the experts, and grows every all-reduce
+ddtree-governor: auto

@@ -1,0 +1,43 @@
+"""Lets decode context parallelism run on a CPU, where Triton's interpreter would be too slow."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_parallel
+
+from sglang_ddtree.compat.hooks import wrap
+
+
+def _as_if_on_cuda(original: Callable[..., None], *args: Any, **named: Any) -> None:
+    """SGLang makes the group only on an accelerator."""
+    from sglang.srt.distributed import parallel_state
+
+    is_cuda, parallel_state.is_cuda = parallel_state.is_cuda, lambda: True
+    try:
+        original(*args, **named)
+    finally:
+        parallel_state.is_cuda = is_cuda
+
+
+def _store(
+    original: Any, pool: Any, rows: torch.Tensor, slots: torch.Tensor, *parts: torch.Tensor
+) -> None:
+    size, rank = get_parallel().attn_dcp_size, get_parallel().attn_dcp_rank
+    rows[slots // size * (slots % size == rank)] = torch.cat(parts, dim=-1)
+    rows[0] = 0
+
+
+def _merge(
+    original: Any, values: torch.Tensor, lse: torch.Tensor, group: Any, is_lse_base_on_e: bool
+) -> torch.Tensor:
+    assert is_lse_base_on_e
+    packed = torch.cat([values, lse[..., None]], dim=-1)[None]
+    own = group.all_gather(packed, dim=0).chunk(group.world_size, dim=2)[group.rank_in_group]
+    return (own[..., :-1] * own[..., -1:].softmax(dim=0)).sum(dim=0).to(values.dtype)
+
+
+def install() -> None:
+    wrap("sglang.srt.distributed.parallel_state.initialize_model_parallel", _as_if_on_cuda)
+    wrap("sglang.srt.mem_cache.memory_pool.MLATokenToKVPool._scatter_mla_rows", _store)
+    wrap("sglang.srt.layers.dcp.comm.dcp_a2a_lse_reduce", _merge)
