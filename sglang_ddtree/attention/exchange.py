@@ -17,8 +17,8 @@ from sglang.srt.runtime_context import get_parallel
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.settings.refusals import Part, refuse
 
-_MIXIN = "sglang.srt.models.deepseek_common.attention_forward_methods.forward_mla"
-_MIXIN += ".DeepseekMLAForwardMixin"
+_METHODS = "sglang.srt.models.deepseek_common.attention_forward_methods"
+_MIXIN = f"{_METHODS}.forward_mla.DeepseekMLAForwardMixin"
 _LAYER = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA"
 _UPDATES = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 

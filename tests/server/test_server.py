@@ -18,6 +18,7 @@ from tests.support.setups import CONTEXT, ON_GPU, SETUPS
 PROMPTS = chat.held_out_prompts()[: None if ON_GPU else 5]
 NEW_TOKENS = 96 if ON_GPU else 48
 _SAMPLED = {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.2, "ignore_eos": True}
+_REPORTED = {"custom_params": {"ddtree_steps": True}}
 
 pytestmark = on(*(name for name, setup in SETUPS.items() if setup.general))
 
@@ -104,15 +105,16 @@ def test_the_server_says_which_path_runs(served):
         return
     paths = served.server.attention_paths()["target"]
     assert ("ddtree CUDA kernel" if ON_GPU else "torch reference") in paths["decode"]
+    assert not ON_GPU or "mma" in paths["kernel_path"]
     assert not ON_GPU or paths["prefill"].startswith(served.setup.prefill)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sampling", [{}, _SAMPLED], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("sampling", [{}, _SAMPLED, _REPORTED], ids=["greedy", "sampled", "steps"])
 def test_a_profile_shows_our_kernels_in_graphs_with_no_sync(served, sampling, tmp_path):
     is_ddtree = served.setup.config == "demo-ddtree"
     if sampling and not is_ddtree:
-        pytest.skip("this server samples with SGLang's code alone")
+        pytest.skip("this server has SGLang's own steps")
     chat.ask(served.client, PROMPTS[0], 8, **sampling)  # compiles the sampler
     served.server.call("/start_profile", {"output_dir": str(tmp_path), "with_stack": False})
     steps = chat.ask(served.client, PROMPTS[0], NEW_TOKENS, **sampling).steps

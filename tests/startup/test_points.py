@@ -75,6 +75,8 @@ def _strings(node, tree):
             for loop in _nodes(tree, ast.For):
                 if ast.unparse(loop.target).startswith(f"({name},"):
                     values += [row.elts[0] for row in loop.iter.elts]
+                elif ast.unparse(loop.target) == name:
+                    values += loop.iter.elts
             if values:
                 return [text for value in values for text in _strings(value, tree)]
     assert ast.unparse(node) in DYNAMIC_TARGETS, "Name this hook's target in DYNAMIC_TARGETS."
