@@ -148,6 +148,7 @@ def served(request, start):
         force(running)
     yield running
     log = running.server.log()
-    if running.name != "reference":
+    is_peer = any(running.name in setup.peers for setup in SETUPS.values())
+    if running.name != "reference" and not is_peer:
         running.server.stop()
     assert "Scheduler hit an exception" not in log, log[-6000:]

@@ -1,6 +1,7 @@
 """For many long sessions: prefixes kept on the host, and decoding inside prefill batches."""
 
 import re
+import statistics
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -54,9 +55,13 @@ def beside_prefills(served, width, tokens=120, **params):
     before = served.server.info()["mixed"]
     with ThreadPoolExecutor(1) as pool:
         running, start = pool.submit(ask, served, PROMPT, tokens, width, **params), 0
-        while not running.done():
+        shortfalls = []
+        while not running.done() or len(shortfalls) < 24:
             prompt = prompt_of(200, start := start + 1)
-            assert_greedy(served, prompt, ask(served, prompt, 3, width)["output_ids"])
+            answer = ask(served, prompt, 3, width)["output_ids"]
+            shortfalls += models.shortfalls(served.model, prompt, answer).tolist()
+    assert max(shortfalls) < served.setup.rounding
+    assert statistics.mean(shortfalls) < served.setup.rounding / 25
     after = served.server.info()["mixed"]
     return running.result(), {kind: after[kind] - before[kind] for kind in after}
 

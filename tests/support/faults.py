@@ -9,6 +9,7 @@ NOISY_RANK = {"FAULT_NOISY_RANK": "1"}
 UNPATCHED_MERGE = {"FAULT_UNPATCHED_MERGE": "1"}
 NO_PINNING = {"FAULT_NO_PINNING": "1"}
 TORCH_EXPERTS = {"FAULT_TORCH_EXPERTS": "1"}
+TORCH_HEAD_NORMS = {"FAULT_TORCH_HEAD_NORMS": "1"}
 SPARE_BYTES = "FAULT_SPARE_BYTES"
 SHOWN_BYTES = "FAULT_SHOWN_BYTES"
 
@@ -29,6 +30,8 @@ def register():
         _Unpinned().__enter__()
     if TORCH_EXPERTS.keys() <= os.environ.keys():
         hooks.wrap("sglang.srt.layers.moe.fused_moe_native.moe_forward_native", _own_experts)
+    if TORCH_HEAD_NORMS.keys() <= os.environ.keys():
+        hooks.wrap("sglang.srt.models.deepseek_nextn.fused_eh_norm", _both_norms)
     if SPARE_BYTES in os.environ:
         pools = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator"
         hooks.wrap(f"{pools}._profile_available_bytes", _take_the_rest)
@@ -56,6 +59,12 @@ def _own_experts(original, layer, tokens, routing, config):
         share = (routing.topk_weights * (routing.topk_ids == expert)).sum(-1, keepdim=True)
         output += share * ((torch.nn.functional.silu(gate) * up) @ w2.T)
     return output
+
+
+def _both_norms(original, embedded, hidden, embedded_weight, hidden_weight, epsilon):
+    """SGLang's kernel for a multi-token head takes no model as narrow as the bundled one."""
+    pairs = (embedded, embedded_weight), (hidden, hidden_weight)
+    return torch.cat([torch.rms_norm(x, x.shape[-1:], w, epsilon) for x, w in pairs], dim=-1)
 
 
 def _add_noise(original, scheduler):

@@ -88,6 +88,12 @@ def write_sliding_drafter(folder, window=2048):
     return edit_config(folder, **layout, num_hidden_layers=6, max_position_embeddings=LONG_CONTEXT)
 
 
+def write_bundled_drafter(folder):
+    shutil.copytree(TARGET.with_name("dflash"), folder)
+    edit_config(folder, max_position_embeddings=LONG_CONTEXT)
+    return folder
+
+
 def write_target_as_drafter(folder):
     """Under its own name, SGLang would load only the target's multi-token head as a drafter."""
     shutil.copytree(TARGET, folder, dirs_exist_ok=True)

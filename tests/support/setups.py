@@ -317,6 +317,7 @@ SETUPS = {
         "demo-plain",
         f"--speculative-algorithm NEXTN {_CHAIN} {_MIXED}",
         write_model=models.write_target_with_head,
+        env=faults.TORCH_HEAD_NORMS if ON_GPU else {},
         governed=True,
         general=False,
     ),
@@ -430,7 +431,7 @@ SETUPS = {
         "agents",
         "kimi-one-rank-fp8",
         flags=f"{Shipped.flags} --dcp-size 2",
-        write_drafter=models.write_sliding_drafter,
+        write_drafter=models.write_bundled_drafter,  # the host cache needs fewer layers in it
         least_tokens_per_step=1.5,
     ),
     "kimi-eagle3": _on_two_ranks("eagle3", write_drafter=kimi.write_mla_drafter),
@@ -448,7 +449,7 @@ SETUPS = {
     "stand-in-small-shards": ShippedOnStandIn(
         "kimi-k2.6-agents",
         "--dcp-size 2 --max-total-tokens 2048 --cuda-graph-bs-decode 1",
-        shape=stand_in.Shape(layers=4, ranks=2, vocab=kimi.VOCAB),
+        shape=stand_in.Shape(layers=7, ranks=2, vocab=kimi.VOCAB),
         ranks=2,
         group="capacity",
     ),
