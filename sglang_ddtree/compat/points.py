@@ -240,6 +240,7 @@ POINTS = (
     *_at("speculative.eagle_info.EagleDraftInput", set="hidden_states topk_index topk_p"),
     *_at("speculative.eagle_info.EagleVerifyInput", set="draft_token"),
     *_at("speculative.eagle_utils", _UNTIL_0_5, hook="verify_tree_greedy_func"),
+    *_at("speculative.eagle_utils", _SINCE_1_0, hook="eagle_sample"),
     # All-reduce.
     *_at(
         "distributed.parallel_state.GroupCoordinator",

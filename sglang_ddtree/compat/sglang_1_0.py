@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.configs.model_execution import draft_model_scope
-from sglang.srt.layers.dp_attention import get_cuda_graph_max_batch_size
+from sglang.srt.layers.dp_attention import get_cuda_graph_max_batch_size, get_dp_tp_group
 from sglang.srt.layers.logprob_processor import compute_spec_logprobs
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.sampling.grammar_mask import build_verify_grammar_mask
@@ -164,7 +164,15 @@ class ChainRoot:
 
 
 def broadcast_greedy_eagle_picks() -> None:
-    """This release does so itself."""
+    """This release broadcasts only when it samples, which it cannot on a CPU."""
+
+    def sample(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        accepted, (logits, sampling_info) = original(*arguments, **named), arguments[3:5]
+        if is_all_greedy(sampling_info) or logits.is_cpu:
+            return tuple(map(get_dp_tp_group().broadcast, accepted))
+        return accepted
+
+    hooks.wrap("sglang.srt.speculative.eagle_utils.eagle_sample", sample)
 
 
 def eagle_verify_options(worker: Any, barrier: Barrier) -> dict[str, Any]:

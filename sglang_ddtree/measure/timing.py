@@ -14,7 +14,8 @@ _REPLAYS = 7
 class Replay:
     def __init__(self, calls: Sequence[Callable[[], object]]) -> None:
         calls[0]()
-        self._graph, self._calls = torch.cuda.CUDAGraph(), len(calls)
+        self._graph = torch.cuda.CUDAGraph()
+        self._calls = calls  # which keep alive the tensors that the graph reads
         with torch.cuda.graph(self._graph):
             for call in calls:
                 call()
@@ -30,7 +31,7 @@ class Replay:
             self._graph.replay()
             end.record()
             end.synchronize()
-            times.append(start.elapsed_time(end) * 1e3 / self._calls)
+            times.append(start.elapsed_time(end) * 1e3 / len(self._calls))
         return statistics.median(times)
 
 

@@ -1,7 +1,7 @@
 """The shipped Kimi configs, from their own YAML and env files, with all ranks on one card.
 
 The second rank's logits are perturbed throughout, so it must take the first one's tokens or hang.
-A CPU rehearses the flagship config alone, with dense MLPs in the place of INT4 experts.
+A CPU rehearses the `ddtree` and `eagle3` configs, with dense MLPs in the place of INT4 experts.
 """
 
 import re
@@ -63,7 +63,8 @@ def verdicts(served, expected, answers):
 @_EVERY_KIND
 def test_it_starts_as_a_kimi_server_does(served):
     info, settings = served.server.info(), served.server.call("/server_info")
-    assert (settings["tp_size"], settings["disable_overlap_schedule"]) == (2, False)
+    overlaps = ON_GPU or served.name != "kimi-eagle3"  # SGLang has no such overlap on a CPU
+    assert (settings["tp_size"], settings["disable_overlap_schedule"]) == (2, not overlaps)
     assert info["patches"]["first-rank-picks"]["state"] == "applied"
     assert [finding.status for finding in allreduce.judge(info["allreduce"])] == ["ok", "ok"]
     assert 0 < info["memory"]["estimate"]["slot tables"] < 1e9

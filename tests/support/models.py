@@ -101,7 +101,10 @@ def write_target_as_drafter(folder):
 
 
 def write_sparse_target(folder):
-    """The bundled target, whose last MLP is a shared expert beside eight random routed ones."""
+    """The bundled target, whose last MLP is a shared expert beside eight random routed ones.
+
+    All eight are chosen, since bf16's rounding could change a choice and with it the answer.
+    """
     shutil.copytree(TARGET, folder)
     generator, mlp = torch.Generator().manual_seed(0), "model.layers.3.mlp"
     weights = load_file(folder / "model.safetensors")
@@ -113,7 +116,7 @@ def write_sparse_target(folder):
             random = torch.randn(trained.shape, generator=generator) * trained.std() / 2
             weights[f"{mlp}.experts.{expert}.{name}"] = random.bfloat16()
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "num_experts_per_tok": 8}
     return edit_config(folder, **routing, first_k_dense_replace=3, moe_intermediate_size=384)
 
 

@@ -434,7 +434,7 @@ SETUPS = {
         write_drafter=models.write_bundled_drafter,  # the host cache needs fewer layers in it
         least_tokens_per_step=1.5,
     ),
-    "kimi-eagle3": _on_two_ranks("eagle3", write_drafter=kimi.write_mla_drafter),
+    "kimi-eagle3": _on_two_ranks("eagle3", write_drafter=kimi.write_mla_drafter, needs=None),
     "kimi-plain": _on_two_ranks("plain"),
     # Eight ranks take a sixth of a second for each collective, so it has one graph a width.
     "kimi-eight-ranks": ShippedOnStandIn(
