@@ -1,6 +1,6 @@
 """The docs' generated tables, in Markdown, from the stored results and the table of features."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -106,6 +106,15 @@ def _prefill(figures: Results) -> str:
     return _table(["Prefill", "Mean gap to Triton's logprobs"], rows)
 
 
+def _fp8_loss(figures: Results) -> str:
+    rows = (
+        [kind, f"{found['gap']:.3f}", f"{found['other_choices']} of {found['tokens']:,}"]
+        for kind in ("bf16", "fp8")
+        for found in [figures[f"decoding, {kind} KV"]]
+    )
+    return _table(["KV", "Mean gap in logprob", "Tokens that float32 would not choose"], rows)
+
+
 def _memory(memory: Results) -> str:
     sizes = {
         **{f"Estimated: {part}": size for part, size in memory["estimate"].items() if size},
@@ -151,6 +160,6 @@ def tables(results: dict[str, Results]) -> dict[str, str]:
     if rehearsals:
         oldest = next(iter(rehearsals.values()))
         made |= {"rehearsal": _rehearsal(rehearsals), "prefill": _prefill(oldest)}
-        if "kimi-memory" in oldest:
-            made["memory"] = _memory(oldest["kimi-memory"])
+        of_any = ChainMap(*rehearsals.values())
+        made |= {"memory": _memory(of_any["kimi-memory"]), "fp8-loss": _fp8_loss(dict(of_any))}
     return made
