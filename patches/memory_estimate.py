@@ -33,6 +33,7 @@ class Sizes:
     scored_rows: int  # of a request's logits in a step, for its logprobs
     samples_in_chunks: bool
     allreduce_bytes: int  # that are still to be allocated
+    holds_texts: bool = False  # of its requests, to copy from
     shard_bytes: int = 0  # that context parallelism adds
 
     @property
@@ -63,6 +64,7 @@ def estimate(sizes: Sizes) -> Estimate:
     return Estimate(
         at_start={
             "slot tables": slot_rows * slot_row,
+            "texts": sizes.holds_texts * sizes.requests * slot_row,
             "logits": sizes.graph_tokens * _logits_row(sizes),
             "graphs": graph_count * sizes.layers * _GRAPH_BYTES_PER_LAYER
             + graph_tokens * (sizes.token_bytes + sizes.layer_token_bytes),

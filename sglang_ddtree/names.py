@@ -8,6 +8,7 @@ ALGORITHM = "DDTREE"
 BUDGET_FLAG = "--speculative-ddtree-budget"
 GOVERNOR_FLAG = "--ddtree-governor"
 MAX_BATCH_FLAG = "--ddtree-governor-max-batch"
+COPY_FLAG = "--ddtree-copy"
 DEFRAG_FLAG = "--ddtree-defrag"
 
 ALWAYS_CONTEST = "SGLANG_DDTREE_ALLREDUCE_CONTEST"

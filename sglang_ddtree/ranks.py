@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.names import ALWAYS_CONTEST
 from sglang_ddtree.settings.ladder import Ladder
-from sglang_ddtree.settings.options import is_claimed, ladder_of, options_of, uses_own_steps
+from sglang_ddtree.settings.options import (
+    is_claimed,
+    is_undrafted,
+    ladder_of,
+    options_of,
+    uses_own_steps,
+)
 
 if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
@@ -47,6 +53,9 @@ def _start_parts(server_args: "ServerArgs") -> None:
         if server_args.dcp_size > 1:
             cpu_shards.install()
     selection.apply_wanted(server_args, ladder, uses_own_steps(server_args))
+    if is_undrafted(server_args):  # SGLang would ask the target for a drafter's features
+        features = "sglang.srt.model_executor.model_runner_components.spec_aux_hidden_state"
+        hooks.wrap(f"{features}._resolve_dflash_aux_hidden_state", lambda original, **named: None)
     if _needs_a_contest(server_args):
         from sglang_ddtree.allreduce.dispatch import Dispatch
 

@@ -106,6 +106,28 @@ def _prefill(figures: Results) -> str:
     return _table(["Prefill", "Mean gap to Triton's logprobs"], rows)
 
 
+def _calibration(results: Results) -> str:
+    rows = []
+    for run in results["runs"]:
+        full = [tenth for tenth in run["tenths"] if tenth["nodes"] >= results["enough_nodes"]]
+        gap = max(abs(tenth["predicted"] - tenth["seen"]) for tenth in full)
+        nodes = sum(tenth["nodes"] for tenth in run["tenths"])
+        rows.append([run["temperature"], f"{nodes:,}", len(full), f"{gap:.3f}"])
+    header = [
+        "Temperature",
+        "Nodes",
+        f"Tenths with {results['enough_nodes']} or more",
+        "Widest gap",
+    ]
+    return _table(header, rows)
+
+
+def _replay(results: Results) -> str:
+    by_kind = results["rows"]
+    rows = ([kind, *(f"{each:.2f}" for each in own.values())] for kind, own in by_kind.items())
+    return _table(["Tokens a step", *(f"Width {width}" for width in by_kind["Edits"])], rows)
+
+
 def _fp8_loss(figures: Results) -> str:
     rows = (
         [kind, f"{found['gap']:.3f}", f"{found['other_choices']} of {found['tokens']:,}"]
@@ -150,6 +172,10 @@ def tables(results: dict[str, Results]) -> dict[str, str]:
         names = kernels["contenders"]
         rows = (kernel_report.table_row(row, names) for row in kernels["rows"])
         made["kernels"] = "\n".join([kernel_report.table_header(names), *rows, ""])
+    if calibration := results.get("calibration"):
+        made["calibration"] = _calibration(calibration)
+    if replay := results.get("replay"):
+        made["replay"] = _replay(replay)
     if budgets := results.get("budgets"):
         made["budgets"] = budget_report.markdown(budgets).partition("\n\n")[2]
     rehearsals = {

@@ -5,6 +5,7 @@
 #include "../binding.cuh"
 #include "accept.cuh"
 #include "expand.cuh"
+#include "graft.cuh"
 #include "move.cuh"
 #include "select.cuh"
 
@@ -79,6 +80,58 @@ void move_accepted(TensorView layers, TensorView slots, TensorView path, int64_t
   launch_grid(ddtree_move_accepted, dim3(path.size(0), layers.size(0)), kMoveThreads, stream, p);
 }
 
+Texts texts_in(const TensorView& tokens, const TensorView& rows, const TensorView& ends) {
+  return {data<int>(tokens), data<int64_t>(rows), data<int64_t>(ends), int(tokens.size(1))};
+}
+
+void find_matches(TensorView texts, TensorView rows, TensorView ends, TensorView matches,
+                  int64_t stream) {
+  launch_grid(ddtree_match, dim3(matches.size(1), matches.size(0)), kThreads, stream,
+              texts_in(texts, rows, ends), data<Match>(matches));
+}
+
+void graft_tree(TensorView texts, TensorView rows, TensorView ends, TensorView heats,
+                TensorView matches, TensorView counts, TensorView drafted_tokens,
+                TensorView drafted_parents, TensorView drafted_depths, TensorView drafted_log_probs,
+                TensorView tokens, TensorView parents, TensorView depths, TensorView log_probs,
+                TensorView mask, TensorView promises, int64_t stream) {
+  GraftParams p;
+  p.texts = texts_in(texts, rows, ends);
+  p.heats = data<int>(heats);
+  p.matches = data<Match>(matches);
+  p.spans = matches.size(1);
+  p.counts = data<Counts>(counts);
+  p.drafted_tokens = data<int64_t>(drafted_tokens);
+  p.drafted_parents = data<int64_t>(drafted_parents);
+  p.drafted_depths = data<int64_t>(drafted_depths);
+  p.drafted_log_probs = data<float>(drafted_log_probs);
+  p.drafted = drafted_tokens.size(1);
+  p.nodes = tokens.size(1);
+  p.tokens = data<int64_t>(tokens);
+  p.parents = data<int64_t>(parents);
+  p.depths = data<int64_t>(depths);
+  p.log_probs = data<float>(log_probs);
+  p.mask = data<uint8_t>(mask);
+  p.promises = data<Promise>(promises);
+  launch_grid(ddtree_graft, dim3(tokens.size(0)), kThreads, stream, p);
+}
+
+void learn_chances(TensorView tokens, TensorView parents, TensorView depths, TensorView promises,
+                   TensorView path, TensorView emitted, TensorView counts, int64_t stream) {
+  LearnParams p;
+  p.tokens = data<int64_t>(tokens);
+  p.parents = data<int64_t>(parents);
+  p.depths = data<int64_t>(depths);
+  p.promises = data<Promise>(promises);
+  p.path = data<int64_t>(path);
+  p.emitted = data<int64_t>(emitted);
+  p.batch = tokens.size(0);
+  p.nodes = tokens.size(1);
+  p.max_length = path.size(1);
+  p.counts = data<Counts>(counts);
+  launch_grid(ddtree_learn, dim3(1), kThreads, stream, p);
+}
+
 int64_t tokens_per_part() { return kBlockKeys; }
 
 int64_t parts_per_merge(int length) { return lists_per_block(length); }
@@ -90,6 +143,9 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(merge_candidates, merge_candidates);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(expand_tree, expand_tree);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(accept_tree, accept_tree);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(move_accepted, move_accepted);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(find_matches, find_matches);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(graft_tree, graft_tree);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(learn_chances, learn_chances);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(tokens_per_part, tokens_per_part);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(parts_per_merge, parts_per_merge);
 

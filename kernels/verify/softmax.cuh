@@ -123,7 +123,8 @@ class OnlineSoftmax {
     if (rows != nullptr && lane.pair < 2 && row < p.rows) {
       const float lse =
           lane.pair == 0 ? reference_[0] + __log2f(sum_[0]) : reference_[1] + __log2f(sum_[1]);
-      rows[int64_t{whole ? piece.request : piece.partial} * p.rows + row] = whole ? lse * kLn2 : lse;
+      const int64_t first = int64_t{whole ? piece.request : piece.partial} * p.rows;
+      rows[first + row] = whole ? lse * kLn2 : lse;
     }
   }
 

@@ -111,7 +111,7 @@ POINTS = (
         "managers.scheduler_components.metrics_reporter.SchedulerMetricsReporter",
         hook="snapshot_spec_decode_metrics report_decode_stats",
     ),
-    *_at("managers.utils.GenerationBatchResult", set="cap_lens"),
+    *_at("managers.utils.GenerationBatchResult", set="cap_lens new_seq_lens next_draft_input"),
     *_at(
         "managers.scheduler.Scheduler",
         hook="init_model_worker init_memory_pools init_all_cuda_graphs get_init_info "
@@ -219,7 +219,15 @@ POINTS = (
     *_at("speculative.spec_utils", _UNTIL_0_5, hook="traverse_tree"),
     *_at("speculative.spec_sampling_mask", hook="validate_spec_sampling_mask_request"),
     *_at("speculative.draft_utils.DraftBackendFactory", hook="_create_backend"),
-    *_at("speculative.base_spec_worker.BaseSpecWorker", use="_draft_model_runners"),
+    *_at(
+        "model_executor.model_runner_components.spec_aux_hidden_state",
+        hook="_resolve_dflash_aux_hidden_state",
+    ),
+    *_at(
+        "speculative.base_spec_worker.BaseSpecWorker",
+        override="init_attention_backends",
+        use="_draft_model_runners",
+    ),
     *_at("speculative.dflash_worker_v2", use="_resolve_dflash_embedding_module"),
     *_at(
         _DFLASH,

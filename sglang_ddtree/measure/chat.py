@@ -94,9 +94,9 @@ def ask(
     return Answer(choice.message.content or "", tokens, steps, seconds, runners_up)
 
 
-def tree_steps(client: Any, prompt: str, max_tokens: int) -> list[dict[str, Any]]:
+def tree_steps(client: Any, prompt: str, max_tokens: int, **extras: Any) -> list[dict[str, Any]]:
     """Each step's tree and accepted path, from a DDTREE server."""
-    choice = _choice(client, prompt, max_tokens, custom_params={"ddtree_steps": True})
+    choice = _choice(client, prompt, max_tokens, custom_params={"ddtree_steps": True}, **extras)
     return [step for step in choice.meta_info.get("ddtree_steps", []) if step]
 
 

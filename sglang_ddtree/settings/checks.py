@@ -7,7 +7,7 @@ from sglang.srt.environ import envs
 
 from sglang_ddtree.compat import release
 from sglang_ddtree.compat.resolution import verify_backend_of
-from sglang_ddtree.names import ALGORITHM, BACKEND, BUDGET_FLAG, MAX_BATCH_FLAG
+from sglang_ddtree.names import ALGORITHM, BACKEND, BUDGET_FLAG, COPY_FLAG, MAX_BATCH_FLAG
 from sglang_ddtree.settings import features
 from sglang_ddtree.settings.options import Options
 from sglang_ddtree.settings.refusals import Conflict, Part
@@ -25,7 +25,7 @@ _LARGEST_PAGE = 512  # two must fit one launch of a repair
 def as_given(args: Any, options: Options, in_use: Collection[Part]) -> Iterator[Conflict]:
     yield from features.conflicts(args, in_use)
     if Part.TREES in in_use:
-        yield from (Conflict((Part.TREES,), *found) for found in _against_trees(args))
+        yield from (Conflict((Part.TREES,), *found) for found in _against_trees(args, options))
     if Part.GOVERNOR in in_use:
         yield from (Conflict((Part.GOVERNOR,), *found) for found in _ungovernable(args, options))
     if Part.DEFRAG in in_use:
@@ -34,15 +34,16 @@ def as_given(args: Any, options: Options, in_use: Collection[Part]) -> Iterator[
         yield from (Conflict((Part.SHARDS,), *found) for found in _against_shards(args))
 
 
-def _against_trees(args: Any) -> Iterator[tuple[str, str]]:
+def _against_trees(args: Any, options: Options) -> Iterator[tuple[str, str]]:
     from sglang_ddtree.ops.tree import MAX_BUDGET
 
     if args.grammar_backend == "outlines":
         yield "--grammar-backend outlines, which cannot roll back", "Use xgrammar"
     if not 1 <= (budget := args.speculative_num_draft_tokens - 1) <= MAX_BUDGET:
         yield f"a budget of {budget}", f"Set {BUDGET_FLAG} from 1 to {MAX_BUDGET}"
-    if args.speculative_draft_model_path is None:
-        yield "running without a drafter", "Name a DFlash one with --speculative-draft-model-path"
+    if not args.speculative_draft_model_path and not options.copy:
+        what = f"running without a drafter and with {COPY_FLAG} off"
+        yield what, "Name a DFlash one with --speculative-draft-model-path"
 
 
 def _ungovernable(args: Any, options: Options) -> Iterator[tuple[str, str]]:
@@ -94,7 +95,8 @@ def as_resolved(args: Any, in_use: Collection[Part]) -> Iterator[Conflict]:
             f"verifying on the {backend} backend, which reads no tree mask and has one width",
             f"Use --attention-backend {BACKEND}, with an MLA model or with {ALGORITHM}",
         )
-    if Part.TREES in in_use and args.speculative_dflash_block_size < 2:
+    drafts_trees = Part.TREES in in_use and args.speculative_draft_model_path
+    if drafts_trees and args.speculative_dflash_block_size < 2:
         remedy = "Set --speculative-dflash-block-size above 1"
         yield Conflict((Part.TREES,), "a block that drafts nothing", remedy)
     if Part.GOVERNOR in in_use and args.speculative_num_draft_tokens < 2:

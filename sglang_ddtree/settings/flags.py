@@ -11,6 +11,7 @@ from sglang_ddtree.launch import rendezvous
 from sglang_ddtree.names import (
     ALGORITHM,
     BUDGET_FLAG,
+    COPY_FLAG,
     DEFRAG_FLAG,
     GOVERNOR_FLAG,
     MAX_BATCH_FLAG,
@@ -30,6 +31,7 @@ _YAML_FALSE = ("off", "false", "no")
 _SWITCHES = {
     GOVERNOR_FLAG: "auto narrows speculation, or switches it off, whenever that measures faster.",
     DEFRAG_FLAG: "auto keeps each request's KV slots in long runs.",
+    COPY_FLAG: "DDTREE only. auto also drafts by copying from the request's own text.",
 }
 
 
@@ -50,7 +52,7 @@ def _add(original: Callable[..., None], parser: argparse.ArgumentParser) -> None
             flag,
             choices=("auto", "off"),
             type=lambda text: "off" if text.lower() in _YAML_FALSE else text,
-            help=f"{meaning} The default is off.",
+            help=f"{meaning} The default is {'auto' if flag == COPY_FLAG else 'off'}.",
         )
     parser.add_argument(
         MAX_BATCH_FLAG,
@@ -75,10 +77,14 @@ def _read(
     governor, max_batch = given.get("ddtree_governor"), given.get("ddtree_governor_max_batch")
     if max_batch is not None and governor != "auto":
         _unused(MAX_BATCH_FLAG, f"{GOVERNOR_FLAG} auto", is_overridden=governor is not None)
+    algorithm = (parsed.speculative_algorithm or "").upper()
+    if given.get("ddtree_copy") == "auto" and algorithm != ALGORITHM:
+        _unused(COPY_FLAG, f"--speculative-algorithm {ALGORITHM}", is_overridden=bool(algorithm))
     options = Options(
         governor=governor == "auto",
         governor_max_batch=DEFAULT_MAX_BATCH if max_batch is None else max_batch,
         defrag=given.get("ddtree_defrag") == "auto",
+        copy=given.get("ddtree_copy") != "off",
     )
     server_args = original(cls, _with_budget_as_width(parsed))
     return server_args if options == Options() else options.attach(server_args)

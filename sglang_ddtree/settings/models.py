@@ -34,7 +34,8 @@ def conflicts(args: Any, target: "ModelConfig", in_use: Collection[Part]) -> Ite
             yield Conflict((Part.SHARDS,), f"this target: {obstacle}", _ANOTHER_MODEL)
         if getattr(target.hf_text_config, "llama_4_scaling", None):
             yield Conflict((Part.SHARDS,), "Llama 4's scaling of queries", _ANOTHER_MODEL)
-    if Part.TREES in in_use and (found := _drafter_obstacle(args, target)):
+    drafts_trees = Part.TREES in in_use and args.speculative_draft_model_path
+    if drafts_trees and (found := _drafter_obstacle(args, target)):
         yield Conflict((Part.TREES,), *found)
 
 

@@ -17,11 +17,12 @@ _OPTIONS, _IS_CLAIMED = "_ddtree_options", "_ddtree_is_claimed"
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """What `--ddtree-governor`, `--ddtree-governor-max-batch` and `--ddtree-defrag` set."""
+    """What the `--ddtree-...` flags set."""
 
     governor: bool = False
     governor_max_batch: int = DEFAULT_MAX_BATCH
     defrag: bool = False
+    copy: bool = True  # under DDTREE
 
     def attach(self, server_args: "ServerArgs") -> "ServerArgs":
         """Gives these options to the arguments, and returns those for `sglang.Engine`."""
@@ -61,6 +62,15 @@ def uses_own_steps(server_args: "ServerArgs") -> bool:
     from sglang_ddtree.compat.resolution import uses_ddtree
 
     return uses_ddtree(server_args) or options_of(server_args).governor
+
+
+def is_undrafted(server_args: "ServerArgs") -> bool:
+    """Whether a server has DDTREE and no drafter, so that it only copies."""
+    from sglang.srt.arg_groups.overrides import resolving_view
+
+    from sglang_ddtree.compat.resolution import uses_ddtree
+
+    return uses_ddtree(server_args) and not resolving_view(server_args).speculative_draft_model_path
 
 
 def ladder_of(server_args: "ServerArgs") -> Ladder | None:

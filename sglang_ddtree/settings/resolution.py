@@ -17,7 +17,7 @@ from sglang_ddtree.names import ALGORITHM, BACKEND
 from sglang_ddtree.settings import checks, models
 from sglang_ddtree.settings.flags import DEFAULT_BUDGET
 from sglang_ddtree.settings.ladder import DEFAULT_MAX_BATCH
-from sglang_ddtree.settings.options import claim, options_of
+from sglang_ddtree.settings.options import claim, is_undrafted, options_of
 from sglang_ddtree.settings.refusals import Part, raise_if_any
 
 if TYPE_CHECKING:
@@ -106,6 +106,10 @@ def _resolve_speculation(server_args: "ServerArgs", sglang_step: Step) -> None:
             # Left unset, SGLang would make it 48. Any other value keeps the limit of plain serving.
             most = args.max_running_requests or DEFAULT_MAX_BATCH
             shown.enter_context(declared(server_args, max_running_requests=most))
+        if is_undrafted(server_args):
+            a_drafter = {"speculative_draft_model_path": args.model_path}
+            shown.enter_context(declared(server_args, **a_drafter))
+            declare(server_args, speculative_dflash_block_size=1)
         if Part.TREES in in_use:
             as_dflash = {"speculative_algorithm": "DFLASH", "speculative_num_draft_tokens": None}
             shown.enter_context(declared(server_args, **as_dflash))

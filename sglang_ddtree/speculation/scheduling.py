@@ -5,11 +5,12 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.runtime_context import get_parallel, get_spec
+from sglang.srt.runtime_context import get_parallel, get_server_args, get_spec
 
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.compat.installed import sglang_api
 from sglang_ddtree.names import ALGORITHM
+from sglang_ddtree.settings.options import options_of
 from sglang_ddtree.speculation import step_reports
 
 if TYPE_CHECKING:
@@ -37,7 +38,11 @@ def install_hooks() -> None:
     ):
         hooks.wrap(target, hook)
     hooks.show_in_server_info("speculation", _widths)
-    logger.info("ddtree: trees of %(budget)d drafts, from blocks of %(block_size)d", _widths())
+    shown, copies = _widths(), options_of(get_server_args()).copy
+    hooks.show_in_server_info("copies", lambda: copies)
+    sources = [f"blocks of {shown['block_size']}"] * (shown["block_size"] > 1)
+    sources += ["the request's own text"] * copies
+    logger.info("ddtree: trees of %d drafts, from %s", shown["budget"], " and ".join(sources))
 
 
 def _reserved_slots() -> int:
@@ -46,8 +51,9 @@ def _reserved_slots() -> int:
     SGLang's rule, twice the verify width, is too much for a wide tree and short for a narrow one.
     Under context parallelism a node takes a row on every rank.
     """
-    tree = get_spec().speculative_num_draft_tokens * get_parallel().attn_dcp_size
-    return tree + get_spec().speculative_dflash_block_size
+    nodes, block = get_spec().speculative_num_draft_tokens, get_spec().speculative_dflash_block_size
+    run = max(nodes, block) if options_of(get_server_args()).copy else block
+    return run + nodes * get_parallel().attn_dcp_size
 
 
 def _leave_room_for_a_tree(

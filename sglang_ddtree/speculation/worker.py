@@ -11,6 +11,7 @@ import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.model_executor.model_runner import SamplingPrewarmResult
+from sglang.srt.runtime_context import get_server_args, get_spec
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 
@@ -18,13 +19,16 @@ from sglang_ddtree import ops
 from sglang_ddtree.compat.installed import sglang_api
 from sglang_ddtree.compat.kv_pools import attention_layers
 from sglang_ddtree.ops import device
+from sglang_ddtree.settings.options import options_of
 from sglang_ddtree.settings.refusals import Part, refuse
 from sglang_ddtree.speculation import sampling, verify
 from sglang_ddtree.speculation.commit import Committer, kv_buffers
 from sglang_ddtree.speculation.host_tree import HostTree
 from sglang_ddtree.speculation.penalties import Penalties
 from sglang_ddtree.speculation.sources import Source
+from sglang_ddtree.speculation.sources.copying import CopyingSource
 from sglang_ddtree.speculation.sources.dflash import DFlashSource
+from sglang_ddtree.speculation.sources.undrafted import Undrafted
 from sglang_ddtree.speculation.step_reports import report_steps
 from sglang_ddtree.speculation.window import Window
 
@@ -44,7 +48,9 @@ class DDTreeWorker:
 
     def __init__(self, target_worker: "TpModelWorker", **arguments: Any) -> None:
         _check_layers(target_worker.model_runner)
-        self.drafter = DFlashSource(target_worker=target_worker, **arguments)
+        kind = DFlashSource if get_spec().speculative_draft_model_path else Undrafted
+        self.drafter = kind(target_worker=target_worker, **arguments)
+        self.copier: CopyingSource | None = None
         self._source: Source = self.drafter
         widest = max(self.speculative_num_draft_tokens, self._source.block_size)
         self.offsets = torch.arange(widest, device=self.device)
@@ -57,6 +63,9 @@ class DDTreeWorker:
 
     def init_attention_backends(self) -> None:
         self.drafter.init_attention_backends()
+        if options_of(get_server_args()).copy:
+            nodes = self.speculative_num_draft_tokens
+            self._source = self.copier = CopyingSource(self.drafter, self.model_runner, nodes)
         kv_buffers(self.model_runner.token_to_kv_pool)  # refuses other pools at start-up
         rows = torch.arange(self.model_runner.req_to_token_pool.size, device=self.device)
         self._first_rows = functools.cache(lambda batch: rows[:batch, None])
@@ -82,7 +91,10 @@ class DDTreeWorker:
     ) -> GenerationBatchResult:
         if not batch.forward_mode.is_decode():
             self.penalties.start(batch.reqs, batch.sampling_info)
-            return self.drafter.forward_batch_generation(batch, on_publish)
+            result = self.drafter.forward_batch_generation(batch, on_publish)
+            if self.copier is not None:
+                self.copier.note_prefill(batch, result.next_token_ids)
+            return result
         return self.step(batch, self.speculative_num_draft_tokens, on_publish, grammar_barrier)[0]
 
     def step(
@@ -93,10 +105,11 @@ class DDTreeWorker:
         grammar_barrier: Callable[[], None] | None,
     ) -> tuple[GenerationBatchResult, ops.Tree, ops.Accepted]:
         """Verifies the first `width` nodes of the drafted trees, and returns those whole."""
-        window = Window.of(batch, self.offsets, self._source.block_size, width)
+        run = self._source.block_size if self.copier is None else width
+        window = Window.of(batch, self.offsets, self._source.block_size, width, run)
         rows = self._committer.node_rows(batch, window)
         drafted = self._source.draft_trees(batch, window)
-        tree = _first_nodes(drafted, width)
+        tree = _first_nodes(drafted, width, run - 1)
         # Ahead of the verify pass in the stream, so that the grammars work while it runs.
         host_tree = HostTree(tree.parents, tree.tokens) if batch.has_grammar else None
         positions = window.prefix_lens.unsqueeze(1) + tree.depths
@@ -130,7 +143,7 @@ class DDTreeWorker:
             ),
             can_run_cuda_graph=verified.can_run_cuda_graph,
             speculative_num_draft_tokens=width,
-            speculative_output_stride=self._source.block_size,
+            speculative_output_stride=run,
         )
         return result, drafted, accepted
 
@@ -139,12 +152,12 @@ class DDTreeWorker:
         return sampling.pick_on_all_ranks(self, batch, logits)
 
 
-def _first_nodes(tree: ops.Tree, width: int) -> ops.Tree:
+def _first_nodes(tree: ops.Tree, width: int, max_depth: int) -> ops.Tree:
     if width == tree.tokens.shape[1]:
         return tree
     tokens, parents, depths, log_probs = (part[:, :width] for part in tree.tensors[:4])
     mask = tree.mask[:, :width, :width].contiguous()
-    return ops.Tree(tokens.contiguous(), parents, depths, log_probs, mask, tree.max_depth)
+    return ops.Tree(tokens.contiguous(), parents, depths, log_probs, mask, max_depth)
 
 
 def _check_layers(runner: "ModelRunner") -> None:

@@ -59,7 +59,7 @@ def test_prefills_over_gathered_prefixes_give_float32s_logprobs(served):
 @on("ddtree-sharded", "dflash-sharded", "ddtree-four-shards")
 def test_acceptance_is_one_ranks(served, start):
     """Over the answers that no near-tie has parted, since other text is drafted otherwise."""
-    pace = {"widths": governor_of(served)["widths"][-1:]}
+    pace = {"widths": governor_of(served)["widths"][-1:], **rigging.AS_DRAFTED}
     asked = {**GREEDY, "max_new_tokens": 48, "custom_params": pace}
     requests = [(prompt, asked) for prompt in PROMPTS[: 32 if ON_GPU else 5]]
     whole, sharded = (generate(one, requests) for one in (start(*served.setup.peers), served))

@@ -32,10 +32,10 @@ def test_after_a_scattered_path_the_next_step_equals_a_fresh_prefills(served):
     prompts, params = [prompt_of(63), prompt_of(15, start=200)], {**GREEDY, "max_new_tokens": 12}
     first, second = generate(served, [(prompt, params) for prompt in prompts])
     wrong = [token ^ 2 for token in second.tokens]
-    requests = []
+    requests, shown = [], {"ddtree_steps": True, **rigging.AS_DRAFTED}
     for prompt, answer in zip(prompts, (first.tokens, wrong), strict=True):
         trees = rigging.dictate(rigging.two_chains(answer, depth=2, steps=2))
-        requests.append((prompt, {**params, "custom_params": {**trees, "ddtree_steps": True}}))
+        requests.append((prompt, {**params, "custom_params": {**trees, **shown}}))
     assert_no_slot_is_lost(served)
     replies = generate(served, requests)
 
@@ -45,7 +45,7 @@ def test_after_a_scattered_path_the_next_step_equals_a_fresh_prefills(served):
         assert (steps[1]["parents"][:5], steps[1]["path"]) == (FORKED, path)
         # Its next tree comes from the drafter's KV, and so from the features along the path.
         assert_no_slot_is_lost(served)
-        asks = {**params, "custom_params": {"ddtree_steps": True}}
+        asks = {**params, "custom_params": shown}
         (fresh,) = generate(served, [(prompt + reply.tokens[:kept], asks)])
         drafted, expected = paths_in(steps[1 + kept]), paths_in(steps_of(fresh)[1])
         likely = [path for path in list(expected)[:4] if path in drafted]

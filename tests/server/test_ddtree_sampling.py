@@ -97,7 +97,7 @@ def test_the_judge_accepts_a_server_without_speculation(reference):
     assert_exact(sample(reference, SETTINGS, each=1))
 
 
-@on("ddtree", "ddtree-tensor-parallel", "ddtree-sharded", "ddtree-four-shards")
+@on("ddtree", "copying", "ddtree-tensor-parallel", "ddtree-sharded", "ddtree-four-shards")
 @pytest.mark.parametrize("switches", [False, True], ids=["widest", "switching"])
 def test_sampled_output_passes_a_chi_square_test(served, switches):
     each = (4 if served.name == "ddtree" else 1) * (8 // served.setup.ranks if ON_GPU else 1)

@@ -20,6 +20,7 @@ from tests.ops.test_tree import device  # noqa: F401  (the reference, the simula
 from tests.support import warm
 from tests.support.answers import GREEDY, assert_no_slot_is_lost, prompt_of
 from tests.support.cases import FP8
+from tests.support.rigging import AS_DRAFTED
 from tests.support.servers import assert_greedy, generate, on, switching
 from tests.support.setups import ON_GPU, SETUPS
 
@@ -183,7 +184,7 @@ def conversation(served, mode, pauses=True):
     """Each turn finds the last in the cache. Then two long prompts come at once, in chunks."""
     is_small = served.name == "ddtree-small-pool"
     rigged = switching(served) if served.setup.governed and pauses else {}
-    rigged["ddtree_steps"] = not ON_GPU  # there it would wait for each step, and hide a race
+    rigged |= {"ddtree_steps": not ON_GPU, **AS_DRAFTED}
     # A move cuts EAGLE's backlog short, and in bf16 a shorter pass may round its drafts otherwise.
     rigged[defrag_plugin.SETTLES] = ON_GPU and pauses and served.setup.config == "demo-eagle3"
     params = {**GREEDY, "max_new_tokens": 14, "custom_params": {KEY: mode, **rigged}}

@@ -11,13 +11,14 @@ from sglang_ddtree.measure import chat
 from sglang_ddtree.settings.ladder import AUTO, OFF
 from tests.support import models
 from tests.support.answers import GREEDY, assert_no_slot_is_lost, assert_right, prompt_of
+from tests.support.rigging import AS_DRAFTED
 from tests.support.servers import assert_greedy, force, generate, governor_of, on, switching
 from tests.support.setups import CONTEXT, ON_GPU, SETUPS
 
 PROMPTS = chat.held_out_prompts()
 _GOVERNED = [name for name, setup in SETUPS.items() if setup.governed and setup.group != "sharded"]
 _ROOMY = [name for name in _GOVERNED if name != "ddtree-small-pool"]
-_TRAINED = [name for name in _ROOMY if name not in ("ddtree-not-mla", "eagle3-mla")]
+_TRAINED = [name for name in _ROOMY if name not in ("ddtree-not-mla", "eagle3-mla", "copying")]
 
 
 def widths_that_ran(running, before):
@@ -71,7 +72,7 @@ def test_a_long_pause_replays_where_it_can_and_changes_no_answer(served):
 
 
 def steps_for(served, prompt, tokens, widths):
-    params = {**GREEDY, "max_new_tokens": tokens, "custom_params": {"widths": widths}}
+    params = {**GREEDY, "max_new_tokens": tokens, "custom_params": {"widths": widths, **AS_DRAFTED}}
     (reply,) = generate(served, [(prompt, params)])
     return reply, reply.meta["spec_verify_ct"]
 
@@ -116,7 +117,7 @@ def test_the_draft_cache_after_a_pause_gives_a_fresh_prefills_tree(served):
     widest = governor_of(served)["widths"][-1]
 
     def tree_at(prompt, place, widths):
-        rigged = {"widths": widths, "ddtree_steps": True}
+        rigged = {"widths": widths, "ddtree_steps": True, **AS_DRAFTED}
         assert_no_slot_is_lost(served)
         params = {**GREEDY, "max_new_tokens": place + 2, "custom_params": rigged}
         (reply,) = generate(served, [(prompt, params)])

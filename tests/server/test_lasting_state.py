@@ -16,6 +16,7 @@ from sglang_ddtree.measure import chat
 from tests.support import models
 from tests.support.answers import GREEDY, assert_no_slot_is_lost, prompt_of
 from tests.support.odd_requests import send
+from tests.support.rigging import AS_DRAFTED
 from tests.support.servers import assert_greedy, generate, governor_of, on
 from tests.support.setups import ON_GPU
 
@@ -26,7 +27,7 @@ off_and_widest = pytest.mark.parametrize("rung", [0, -1], ids=["off", "widest"])
 
 def at(served, rung, tokens):
     widths = [governor_of(served)["widths"][rung]]
-    return {**GREEDY, "max_new_tokens": tokens, "custom_params": {"widths": widths}}
+    return {**GREEDY, "max_new_tokens": tokens, "custom_params": {"widths": widths, **AS_DRAFTED}}
 
 
 def steps_of_an_answer(served):

@@ -10,6 +10,7 @@ from sglang_ddtree.measure import chat
 from sglang_ddtree.settings.ladder import OFF
 from tests.support import models
 from tests.support.answers import GREEDY, assert_no_slot_is_lost, prompt_of
+from tests.support.rigging import AS_DRAFTED
 from tests.support.servers import assert_greedy, generate, governor_of, on
 from tests.support.setups import ON_GPU
 
@@ -33,7 +34,7 @@ def test_a_prefix_from_the_host_speculates_as_one_that_stayed(served, made_at):
         for start in range(0, 1500 * is_evicted, 500):
             ask(served, prompt_of(500, start + 1), 2, 33)
         params = {**GREEDY, "max_new_tokens": 24}
-        params["custom_params"] = {"widths": [33], "ddtree_steps": True}
+        params["custom_params"] = {"widths": [33], "ddtree_steps": True, **AS_DRAFTED}
         (reply,) = generate(served, [(turn, params)])
         assert_greedy(served, turn, reply.tokens)
         return reply

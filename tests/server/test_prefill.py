@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import models
 from tests.support.answers import GREEDY, paths_in
+from tests.support.rigging import AS_DRAFTED
 from tests.support.servers import generate, on, prompt_log_probs
 
 PROMPT = models.python_tokens(1000)
@@ -70,7 +71,11 @@ def test_a_prompt_of_200_000_tokens_agrees_between_the_prefills(served, start, r
 def test_a_sliding_drafters_trees_are_those_of_the_unsplit_kernel(served, start, length, record):
     def first_tree(running):
         running.server.call("/flush_cache?timeout=30", {})
-        params = {**GREEDY, "max_new_tokens": 2, "custom_params": {"ddtree_steps": True}}
+        params = {
+            **GREEDY,
+            "max_new_tokens": 2,
+            "custom_params": {"ddtree_steps": True, **AS_DRAFTED},
+        }
         (reply,) = generate(running, [(models.python_tokens(length), params)])
         return reply.tokens[0], paths_in(reply.meta["ddtree_steps"][1])
 

@@ -69,9 +69,10 @@ def test_refusals_name_the_cause(resolve, flags, cause):
         resolve(f"{DDTREE} {flags}")
 
 
-def test_a_missing_drafter_is_named(resolve):
+def test_a_missing_drafter_is_named_unless_it_copies(resolve):
     with pytest.raises(UnsupportedError, match="without a drafter.*--speculative-draft-model-path"):
-        resolve("--speculative-algorithm DDTREE")
+        resolve("--speculative-algorithm DDTREE --ddtree-copy off")
+    assert resolve("--speculative-algorithm DDTREE").speculative_draft_model_path is None
 
 
 @pytest.mark.parametrize(

@@ -173,7 +173,7 @@ def test_another_servers_config_is_left_to_sglang(tmp_path):
 def test_only_one_local_group_meets_in_a_file(parse, flags, meets_in_a_file):
     parse("", *flags.split())
     address = os.environ.get("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", "")
-    assert address.startswith("file:///proc/") == meets_in_a_file
+    assert address.startswith("file:///proc/") if meets_in_a_file else not address
 
 
 def test_too_few_gpus_are_named_before_anything_is_downloaded(monkeypatch, capsys):

@@ -5,6 +5,7 @@ import inspect
 import json
 import shutil
 import textwrap
+from pathlib import Path
 
 import torch
 import transformers
@@ -86,6 +87,14 @@ def write_sliding_drafter(folder, window=2048):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     layout = {**stand_in.SLIDING_LAYERS, "sliding_window": window}
     return edit_config(folder, **layout, num_hidden_layers=6, max_position_embeddings=LONG_CONTEXT)
+
+
+def fetch_smollm2(folder):
+    """A model that others trained. Unlike the bundled one, it seldom repeats itself."""
+    from huggingface_hub import snapshot_download
+
+    files = ["*.json", "*.safetensors", "*.txt"]
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
 
 
 def write_bundled_drafter(folder):

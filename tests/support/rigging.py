@@ -4,6 +4,7 @@ Without it, a test could only hope that the drafter puts a stop or a page edge i
 """
 
 import dataclasses
+import functools
 import json
 import os
 import sys
@@ -14,6 +15,7 @@ import torch
 
 from tests.support.cases import tree_mask
 
+AS_DRAFTED = {"as_drafted": True}  # `custom_params` for the drafter's trees, with nothing copied
 UNUSED_TOKEN = 5  # the drafter's mask, which the target never picks
 # Settings that put a CPU server on a GPU's code paths.
 SIMULATED_GRAPHS = {"RIGGING_GRAPHS": str(not torch.cuda.is_available())}
@@ -52,8 +54,7 @@ def register():
     def rig_worker(original):
         original()
         worker = "sglang_ddtree.speculation.worker.DDTreeWorker"
-        source = "sglang_ddtree.speculation.sources.dflash.DFlashSource"
-        hooks.wrap(f"{source}.draft_trees", _dictate_trees)
+        hooks.wrap(f"{worker}.init_attention_backends", _rig_source)
         hooks.wrap(f"{worker}.pick", _bias_picks)
         if os.environ.get("RIGGING_GRAPHS") == "True":
             graphs.install()
@@ -144,8 +145,20 @@ def _asking_for(name, batch):
             yield row, request, value
 
 
-def _dictate_trees(original, worker, batch, window):
-    tree = original(worker, batch, window)
+def _rig_source(original, worker):
+    original(worker)
+    source = worker._source
+    source.draft_trees = functools.partial(_dictate_trees, source.draft_trees, worker)
+
+
+def _dictate_trees(draft_trees, worker, batch, window):
+    tree = worker.rigged_trees = draft_trees(batch, window)
+    for row, *_ in _asking_for("as_drafted", batch):
+        for part, drafted in zip(tree.tensors, worker._builder.trees(row + 1).tensors, strict=True):
+            part[row] = drafted[row]
+    if worker.copier is not None:  # it must not learn from trees that it did not make
+        for row, *_ in (*_asking_for("as_drafted", batch), *_asking_for("trees", batch)):
+            worker.copier._grafted.promises[row] = -1
     for row, request, trees in _asking_for("trees", batch):
         done = int(window.prefix_lens[row]) + 1 - len(request.origin_input_ids)
         if dictated := json.loads(trees).get(str(done)):
@@ -187,5 +200,5 @@ def _bias_picks(original, worker, batch, logits):
     picks = original(worker, batch, logits)
     for row, _, chance in _asking_for("acceptance_bias", batch):
         if torch.rand(()) < chance:
-            picks[row, 0] = worker._builder.trees(len(picks)).tokens[row, 1]
+            picks[row, 0] = worker.rigged_trees.tokens[row, 1]
     return picks

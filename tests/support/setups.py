@@ -356,6 +356,21 @@ SETUPS = {
         peers=("one-rank",),
         needs="gpu",
     ),
+    "copying": Setup(
+        "demo-plain",
+        f"--speculative-algorithm DDTREE --speculative-ddtree-budget 16 {_MIXED} {_PARSERS} "
+        "--cuda-graph-bs-decode 1 8 --max-total-tokens 1024",
+        1.1,
+        env=rigging.SIMULATED_GRAPHS,
+        governed=True,
+    ),
+    "smollm2": Setup(
+        "demo-plain",
+        "--speculative-algorithm DDTREE --speculative-ddtree-budget 15",
+        write_model=models.fetch_smollm2,
+        needs="cpu",
+        general=False,
+    ),
     "dflash-lora": Setup(
         "demo-dflash",
         "--enable-lora --max-lora-rank 16 --lora-target-modules down_proj"
@@ -365,7 +380,8 @@ SETUPS = {
     ),
     "ddtree-small-pool": Setup(
         "demo-ddtree",
-        "--max-total-tokens 128 --speculative-draft-window-size 32 --cuda-graph-bs-decode 2",
+        "--max-total-tokens 128 --speculative-draft-window-size 32 --cuda-graph-bs-decode 2 "
+        "--ddtree-copy off",
         env=rigging.SIMULATED_GRAPHS,
         general=False,
         governed=True,

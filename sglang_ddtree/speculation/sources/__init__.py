@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class Source(Protocol):
     """Any tree is exact, so a source need only rank nodes, and do so equally on all ranks."""
 
-    block_size: int  # the deepest path of a tree, with its root
+    block_size: int  # the slots that drafting writes, from the root on
 
     def draft_trees(self, batch: "ScheduleBatch", window: Window) -> Tree:
         """Proposes each request's tree, with its likeliest nodes first."""

@@ -141,11 +141,27 @@ class DFlashSource(DFlashWorkerV2):
         return lens, host_lens
 
     def extend(self, window: Window, accepted: Accepted, features: torch.Tensor) -> None:
-        """Writes the drafter's KV from the target's hidden states, [B x block, width]."""
+        """Writes the drafter's KV from the target's hidden states, [B x run, width]."""
+        positions = window.run_positions.view(-1)
+        if window.run_slots.shape[1] > self.block_size:  # its rotary table ends a block later
+            positions = positions.clamp(max=self.model_runner.model_config.context_len)
         self._append_target_hidden_to_draft_kv_by_loc(
             target_hidden=features,
-            cache_loc=window.block_slots.view(-1),
-            cache_loc_2d=window.block_slots,
-            positions=window.block_positions.view(-1),
+            cache_loc=window.run_slots.view(-1),
+            cache_loc_2d=window.run_slots,
+            positions=positions,
             commit_lens=accepted.lengths,
         )
+
+    def catch_up(self, features: torch.Tensor, slots: torch.Tensor, places: torch.Tensor) -> None:
+        write_draft_kv(self, features, slots, places)
+
+
+def write_draft_kv(
+    worker: Any, features: torch.Tensor, slots: torch.Tensor, positions: torch.Tensor
+) -> None:
+    """For tokens that a DFlash drafter has missed."""
+    sglang_api.await_draft_cache(worker)
+    worker._append_target_hidden_to_draft_kv_by_loc(
+        target_hidden=features, cache_loc=slots, positions=positions
+    )

@@ -13,6 +13,7 @@ from sglang_ddtree.compat.installed import sglang_api
 from sglang_ddtree.settings.refusals import Part, refuse
 from sglang_ddtree.speculation import sampling, verify
 from sglang_ddtree.speculation.host_tree import HostTree
+from sglang_ddtree.speculation.sources.dflash import DFlashSource, write_draft_kv
 from sglang_ddtree.speculation.step_reports import report_steps
 from sglang_ddtree.speculation.steps import Evidence
 from sglang_ddtree.speculation.steps.backlog import Backlog
@@ -34,14 +35,17 @@ class DFlashSteps:
     can_draft = True  # from the draft KV cache alone
 
     def __init__(self, worker: Any) -> None:
-        if worker.lilicorr is not None or sglang_api.has_corrector(worker):
-            raise refuse(
-                Part.GOVERNOR, "a LiLiCorr head or a corrector", "Use a plain DFlash drafter"
-            )
+        self._check(worker)
         self._worker, self._chain_step = worker, worker.forward_batch_generation
         self._backlog = Backlog(_STEPS_AT_ONCE)
         most = worker.model_runner.req_to_token_pool.size
         self._ones = torch.ones(most, dtype=torch.int32, device=worker.device)
+
+    def _check(self, worker: Any) -> None:
+        if worker.lilicorr is not None or sglang_api.has_corrector(worker):
+            raise refuse(
+                Part.GOVERNOR, "a LiLiCorr head or a corrector", "Use a plain DFlash drafter"
+            )
 
     def speculate(self, batch: "ScheduleBatch", width: int, **options: Any) -> tuple[Any, Evidence]:
         result = self._chain_step(batch, **options)
@@ -55,11 +59,11 @@ class DFlashSteps:
 
     def _write_backlog(self) -> None:
         if self._backlog:
-            sglang_api.await_draft_cache(self._worker)
-            features, slots, positions = (part.flatten(0, 1) for part in self._backlog.take())
-            self._worker._append_target_hidden_to_draft_kv_by_loc(
-                target_hidden=features, cache_loc=slots, positions=positions
-            )
+            self._write(*self._backlog.take())
+
+    def _write(self, *by_step: torch.Tensor) -> None:
+        """The backlog's features, slots, positions and picks, each [B, steps, ...]."""
+        write_draft_kv(self._worker, *(part.flatten(0, 1) for part in by_step[:3]))
 
     def verify_root(
         self,
@@ -78,7 +82,10 @@ class DFlashSteps:
             on_publish(roots.new_lens)
 
         tokens, size = pick(output, roots).view(-1), len(batch.reqs)
-        self._backlog.add(batch, output.hidden_states[:size].clone(), roots.slots, roots.positions)
+        if not self._backlog:
+            self._backlog_rows = batch.req_pool_indices.clone()
+        features = output.hidden_states[:size].clone()
+        self._backlog.add(batch, features, roots.slots, roots.positions, tokens)
         output.next_token_logits = output.hidden_states = None
         return GenerationBatchResult(
             logits_output=output,
@@ -133,6 +140,15 @@ class TreeSteps(DFlashSteps):
         callbacks = options.get("on_publish"), options.get("grammar_barrier")
         result, drafted, accepted = self._worker.step(batch, width, *callbacks)
         return result, (accepted.path, drafted.log_probs)
+
+    def _check(self, worker: Any) -> None:
+        if isinstance(worker.drafter, DFlashSource):
+            super()._check(worker)
+
+    def _write(self, *by_step: torch.Tensor) -> None:
+        self._worker.drafter.catch_up(*(part.flatten(0, 1) for part in by_step[:3]))
+        if (copier := self._worker.copier) is not None:
+            copier.note_picks(self._backlog_rows[:, None], by_step[2] + 1, by_step[3])
 
     def needs_slots(self, batch: "ScheduleBatch") -> bool:
         return self._replay_for(batch) is None

@@ -75,7 +75,7 @@ class DecodeReplay:
 
 def _roots_ahead(batch: "ScheduleBatch", offsets: torch.Tensor, steps: int) -> list[Roots]:
     """From this step on."""
-    window = Window.of(batch, offsets, steps, steps)
+    window = Window.of(batch, offsets, steps, steps, steps)
     by_request = window.block_positions, window.block_slots, window.block_positions + 1
     # Contiguous rows are copied in one launch.
     return list(map(Roots, *(part.T.contiguous().unbind() for part in by_request)))

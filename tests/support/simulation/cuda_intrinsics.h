@@ -88,6 +88,7 @@ inline bool __any_sync(unsigned mask, bool holds) {
 }
 
 inline int atomicAdd(int* cell, int value) { return (*cell += value) - value; }
+inline void atomicMax(int* cell, int value) { *cell = std::max(*cell, value); }
 inline void atomicMin(int* cell, int value) { *cell = std::min(*cell, value); }
 
 template <typename T>

@@ -1,0 +1,73 @@
+"""How well DDTREE's predicted chances of acceptance hold, greedy and at temperature 1."""
+
+import argparse
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python bench/calibration.py`
+
+import numpy as np
+
+from bench.lib import machine
+from sglang_ddtree.errors import CommandError
+from sglang_ddtree.launch.server import Server
+from sglang_ddtree.measure import chat
+
+FORMAT_VERSION = 1
+ENOUGH_NODES = 400  # in a tenth, for a standard error of at most 0.025 if they were independent
+_AT_ONCE = 8  # the first so many prompts only teach the server
+
+
+def tenths(steps: list[dict[str, Any]]) -> list[dict[str, float]]:
+    """Each tenth of the scale's nodes, their mean prediction, and the share that was accepted."""
+    predicted = np.concatenate([step["probabilities"][1:] for step in steps])
+    seen = np.concatenate([np.isin(range(1, len(step["tokens"])), step["path"]) for step in steps])
+    bins = np.minimum(10 * predicted, 9).astype(int)
+    return [
+        {"nodes": int(own.sum()), "predicted": predicted[own].mean(), "seen": seen[own].mean()}
+        for own in (bins == tenth for tenth in np.unique(bins))
+    ]
+
+
+def _measure(server: Server, temperature: float, max_tokens: int) -> dict[str, Any]:
+    client = chat.client_for(server.url)
+
+    def steps_of(prompt: str) -> list[dict[str, Any]]:
+        return chat.tree_steps(client, prompt, max_tokens, temperature=temperature, ignore_eos=True)
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        answers = list(pool.map(steps_of, chat.held_out_prompts()))
+    rows = tenths([step for answer in answers[_AT_ONCE:] for step in answer])
+    gaps = [abs(row["predicted"] - row["seen"]) for row in rows if row["nodes"] >= ENOUGH_NODES]
+    for row in rows:
+        print("{nodes:7d} nodes: {predicted:.3f} predicted, {seen:.3f} seen".format_map(row))
+    print(f"At temperature {temperature:g}, the widest gap is {max(gaps, default=0):.3f}")
+    return {"temperature": temperature, "tenths": rows}
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Other flags go to SGLang.", allow_abbrev=False
+    )
+    parser.add_argument("--config", default="demo-ddtree", help="a config's name or path")
+    parser.add_argument("--max-tokens", type=int, default=256, help="for each answer")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
+    args, flags = parser.parse_known_args(argv)
+    args.out.mkdir(parents=True, exist_ok=True)
+    try:
+        with Server(args.config, *flags, "--ddtree-governor", "off") as server:
+            server.wait_until_ready()
+            runs = [_measure(server, temperature, args.max_tokens) for temperature in (0, 1)]
+    except CommandError as error:
+        sys.exit(str(error))
+    results = {"format_version": FORMAT_VERSION, **machine.describe(), "config": args.config}
+    results |= {"enough_nodes": ENOUGH_NODES, "runs": runs}
+    (args.out / "calibration.json").write_text(json.dumps(results, indent=1) + "\n")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

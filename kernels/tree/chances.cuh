@@ -1,0 +1,94 @@
+// The chance that the target accepts a node once it has accepted the parent, learned while serving.
+//
+// A node has a prior, and falls in a cell by its features. A cell counts its nodes, the
+// acceptances that their priors promised and those that came, and so corrects a prior's odds. The
+// counts are integers, so every rank has the same ones in whatever order its threads add.
+#pragma once
+
+#include "candidates.cuh"
+
+namespace ddtree::tree {
+
+constexpr int kHeats = 3, kDraftBins = 9, kMatchBins = 9, kDepthBins = 4;
+constexpr int kCells = kHeats * kDraftBins * kMatchBins * kDepthBins * 2;
+constexpr int kOne = 1 << 12;            // an acceptance, in the counts
+constexpr int kPriorWeight = kOne / 2;   // what an empty cell counts as having seen
+constexpr int kMemory = 2048 * kOne;     // a cell is halved when its nodes pass this
+constexpr int kRivalLead = 3;         // in tokens, from which a sibling's match counts as a rival
+constexpr float kHighestChance = 0.999f;
+
+struct Counts {
+  int nodes, promised, came;
+};
+
+struct Features {
+  int heat;       // greedy, mild or hot sampling
+  float drafted;  // the drafter's probability, or negative if it did not offer the node
+  int match;      // the length of the match that the node continues, or 0
+  int depth;
+  int longest;  // of its own match and its siblings'
+
+  // A shorter match than a sibling's comes true only where that one fails.
+  __device__ float prior() const {
+    const float copied = match / (match + 3.0f) * (longest > match ? 3 / (longest + 3.0f) : 1);
+    if (drafted < 0) return copied;
+    return fminf(1 - (1 - drafted) * (1 - 0.5f * copied), kHighestChance);
+  }
+
+  __device__ int cell() const {
+    const int draft_bin = (drafted >= 0) + (drafted > 0.03f) + (drafted > 0.1f) + (drafted > 0.2f) +
+                          (drafted > 0.4f) + (drafted > 0.6f) + (drafted > 0.8f) +
+                          (drafted > 0.95f);
+    const int match_bin = min(match, 4) + (match >= 6) + (match >= 10) + (match >= 20) +
+                          (match >= 48);
+    const int depth_bin = (depth > 1) + (depth > 2) + (depth > 7);
+    const int kind = (heat * kDraftBins + draft_bin) * kMatchBins + match_bin;
+    return (kind * kDepthBins + depth_bin) * 2 + (longest >= match + kRivalLead);
+  }
+};
+
+// What a tree keeps of a node, to learn from its outcome.
+struct Promise {
+  int cell;  // negative at the root and in filler
+  int prior;
+};
+
+__device__ __forceinline__ float chance(float prior, Counts counts) {
+  const auto ratio = [](int seen, int promised) {
+    return float(seen + kPriorWeight) / float(promised + kPriorWeight);
+  };
+  const float hit = prior * ratio(counts.came, counts.promised);
+  const float miss =
+      (1 - prior) * ratio(counts.nodes - counts.came, counts.nodes - counts.promised);
+  return fminf(hit / (hit + miss), kHighestChance);
+}
+
+struct LearnParams {
+  const int64_t *tokens, *parents, *depths;  // [batch, nodes]
+  const Promise* promises;                   // [batch, nodes]
+  const int64_t *path, *emitted;             // [batch, max_length]
+  int batch, nodes, max_length;
+  Counts* counts;  // [kCells]
+};
+
+// One block. The target's pick at a parent judges all of its children, verified or not.
+__global__ void __launch_bounds__(kThreads) ddtree_learn(LearnParams p) {
+  for (int at = threadIdx.x; at < p.batch * p.nodes; at += kThreads) {
+    const Promise promise = p.promises[at];
+    if (promise.cell < 0 || p.depths[at] > p.max_length) continue;
+    const int64_t place = int64_t{at / p.nodes} * p.max_length + p.depths[at] - 1;
+    if (p.path[place] != p.parents[at]) continue;
+    atomicAdd(&p.counts[promise.cell].nodes, kOne);
+    atomicAdd(&p.counts[promise.cell].promised, promise.prior);
+    if (p.emitted[place] == p.tokens[at]) atomicAdd(&p.counts[promise.cell].came, kOne);
+  }
+  __syncthreads();
+  for (int cell = threadIdx.x; cell < kCells; cell += kThreads) {
+    const Counts counts = p.counts[cell];
+    if (counts.nodes > kMemory) {
+      p.counts[cell] = {counts.nodes / 2, counts.promised / 2, counts.came / 2};
+    }
+  }
+}
+
+}  // namespace ddtree::tree

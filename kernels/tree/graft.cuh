@@ -1,0 +1,172 @@
+// Joins copied branches to a drafter's tree, and keeps the nodes likeliest to be accepted. A block
+// a request.
+#pragma once
+
+#include "chances.cuh"
+#include "match.cuh"
+
+namespace ddtree::tree {
+
+constexpr int kBranches = 4;
+constexpr int kSideDepth = 16;  // of all branches but the best
+constexpr int kMaxOffers = kMaxNodes + kMaxBudget + (kBranches - 1) * kSideDepth;
+// Costs are whole numbers, so that a path's sum is exact and a child costs more than its parent.
+constexpr float kCostUnits = 4096.0f;  // in one nat
+constexpr int kDead = 1 << 20;         // a path that costs this much is not offered
+
+struct GraftParams {
+  Texts texts;
+  const int* heats;  // [rows]
+  const Match* matches;
+  int spans;
+  const Counts* counts;
+  const int64_t *drafted_tokens, *drafted_parents, *drafted_depths;  // [batch, drafted]
+  const float* drafted_log_probs;
+  int drafted, nodes;
+  int64_t *tokens, *parents, *depths;  // [batch, nodes]
+  float* log_probs;
+  uint8_t* mask;
+  Promise* promises;
+};
+
+// The drafter's nodes, and then each branch's chain.
+struct Offers {
+  int token[kMaxOffers], parent[kMaxOffers], depth[kMaxOffers];
+  int match[kMaxOffers];
+  int longest_below[kMaxOffers];  // of its children's matches
+  int cost[kMaxOffers], path_cost[kMaxOffers], rank[kMaxOffers];
+  Promise promise[kMaxOffers];
+  Match buckets[kBuckets], branches[kBranches];
+
+  __device__ static int first_of(const GraftParams& p, int branch) {
+    const int side = min(p.nodes - 1, kSideDepth);
+    return p.drafted + (branch > 0) * (p.nodes - 1 + (branch - 1) * side);
+  }
+
+  __device__ void choose_branches(const GraftParams& p) {
+    const int thread = threadIdx.x;
+    if (thread < kBuckets) buckets[thread] = 0;
+    if (thread < kBranches) branches[thread] = 0;
+    __syncthreads();
+    const Match* own = p.matches + int64_t{blockIdx.x} * p.spans * kBuckets;
+    const int written = (p.texts.end(blockIdx.x) + kSpanTokens - 1) / kSpanTokens * kBuckets;
+    Match best = 0;
+    for (int at = thread; at < written; at += kThreads) best = max(best, own[at]);
+    atomicMax(&buckets[thread % kBuckets], best);
+    __syncthreads();
+    if (thread < kBuckets && buckets[thread] > 0) {
+      int better = 0;
+      for (const Match other : buckets) better += other > buckets[thread];
+      if (better < kBranches) branches[better] = buckets[thread];
+    }
+  }
+
+  __device__ void load_drafted(const GraftParams& p, int node) {
+    const int64_t at = int64_t{blockIdx.x} * p.drafted + node;
+    token[node] = p.drafted_tokens[at];
+    parent[node] = p.drafted_parents[at];
+    depth[node] = p.drafted_depths[at];
+    match[node] = 0;
+    cost[node] = p.drafted_log_probs[at] > -INFINITY ? 0 : kDead;
+  }
+
+  // A match that runs into the end of the text goes on repeating itself.
+  __device__ void load_copied(const GraftParams& p, int node) {
+    int branch = 0;
+    while (node >= first_of(p, branch + 1)) ++branch;
+    const int step = node - first_of(p, branch), place = branches[branch] % (1 << kPlaceBits);
+    const int period = p.texts.end(blockIdx.x) - place;
+    token[node] = branches[branch] ? p.texts.of(blockIdx.x)[place + 1 + step % period] : -1;
+    parent[node] = step ? node - 1 : 0;
+    depth[node] = step + 1;
+    match[node] = (branches[branch] >> kPlaceBits) + step;
+    cost[node] = token[node] >= 0 ? 0 : kDead;
+  }
+
+  // For as long as the drafter agrees with a branch, its nodes stand for both. Branches start with
+  // different tokens, so no two touch one node.
+  __device__ void merge(const GraftParams& p, int branch) {
+    const int end = first_of(p, branch + 1);
+    for (int node = first_of(p, branch); node < end && cost[node] == 0; ++node) {
+      int twin = parent[node] + 1;
+      while (twin < p.drafted &&
+             (parent[twin] != parent[node] || token[twin] != token[node] || cost[twin] != 0)) {
+        ++twin;
+      }
+      if (twin >= p.drafted) return;
+      match[twin] = match[node];
+      cost[node] = kDead;
+      if (node + 1 < end) parent[node + 1] = twin;
+    }
+  }
+
+  __device__ void price(const GraftParams& p, int node) {
+    const float* drafted = p.drafted_log_probs + int64_t{blockIdx.x} * p.drafted;
+    const Features features = {
+        p.heats[p.texts.rows[blockIdx.x]],
+        node < p.drafted ? expf(drafted[node] - drafted[parent[node]]) : -1.0f, match[node],
+        depth[node], longest_below[parent[node]]};
+    const float prior = features.prior();
+    promise[node] = {features.cell(), int(prior * kOne + 0.5f)};
+    const float nats = -logf(chance(prior, p.counts[features.cell()]));
+    cost[node] = int(fminf(nats * kCostUnits + 0.5f, kDead));
+  }
+
+  __device__ void write(const GraftParams& p, int node) const {
+    const int64_t at = int64_t{blockIdx.x} * p.nodes + rank[node];
+    const bool is_filler = path_cost[node] >= kDead;
+    p.tokens[at] = is_filler ? 0 : token[node];
+    p.parents[at] = is_filler ? 0 : node ? rank[parent[node]] : -1;
+    p.depths[at] = is_filler ? 1 : depth[node];
+    p.log_probs[at] = is_filler ? -INFINITY : -path_cost[node] / kCostUnits;
+    p.promises[at] = is_filler || node == 0 ? Promise{-1, 0} : promise[node];
+    uint8_t* sees = p.mask + at * p.nodes;
+    for (int seen = node; seen >= 0; seen = is_filler && seen ? 0 : parent[seen]) {
+      sees[rank[seen]] = 1;
+    }
+  }
+};
+
+__global__ void __launch_bounds__(kThreads) ddtree_graft(GraftParams p) {
+  __shared__ Offers offers;
+  const int count = Offers::first_of(p, kBranches);
+  const auto for_each_offer = [&](auto visit) {
+    __syncthreads();
+    for (int node = threadIdx.x; node < count; node += kThreads) visit(node);
+  };
+
+  uint8_t* mask = p.mask + int64_t{blockIdx.x} * p.nodes * p.nodes;
+  for (int cell = threadIdx.x; cell < p.nodes * p.nodes; cell += kThreads) mask[cell] = 0;
+  offers.choose_branches(p);
+  for_each_offer([&](int node) {
+    node < p.drafted ? offers.load_drafted(p, node) : offers.load_copied(p, node);
+    offers.longest_below[node] = 0;
+  });
+  __syncthreads();
+  if (threadIdx.x < kBranches) offers.merge(p, threadIdx.x);
+  for_each_offer([&](int node) {
+    if (node && offers.cost[node] == 0) {
+      atomicMax(&offers.longest_below[offers.parent[node]], offers.match[node]);
+    }
+  });
+  for_each_offer([&](int node) {
+    if (node && offers.cost[node] == 0) offers.price(p, node);
+  });
+  for_each_offer([&](int node) {
+    int sum = 0;
+    for (int step = node; step > 0; step = offers.parent[step]) sum += offers.cost[step];
+    offers.path_cost[node] = min(sum, kDead);
+  });
+  for_each_offer([&](int node) {
+    int before = 0;
+    for (int other = 0; other < count; ++other) {
+      before += offers.path_cost[other] < offers.path_cost[node] + (other < node);
+    }
+    offers.rank[node] = before;
+  });
+  for_each_offer([&](int node) {
+    if (offers.rank[node] < p.nodes) offers.write(p, node);
+  });
+}
+
+}  // namespace ddtree::tree

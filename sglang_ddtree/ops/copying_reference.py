@@ -1,0 +1,141 @@
+"""The kernels that copy branches and learn their chances, in plain Python: their oracle, and the
+CPU path. The constants are those of kernels/tree/match.cuh, chances.cuh and graft.cuh."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from sglang_ddtree.ops.tree_reference import ancestor_mask
+
+SPAN_TOKENS, BUCKETS, MOST_TOKENS = 1024, 32, 2**24
+_LONGEST_MATCH, _BRANCHES, _SIDE_DEPTH, _RIVAL_LEAD = 64, 4, 16, 3
+_DRAFT_EDGES = (0.03, 0.1, 0.2, 0.4, 0.6, 0.8, 0.95)
+_MATCH_EDGES = (1, 2, 3, 4, 6, 10, 20, 48)
+_DEPTH_EDGES = (2, 3, 8)
+_BINS = (3, len(_DRAFT_EDGES) + 2, len(_MATCH_EDGES) + 1, len(_DEPTH_EDGES) + 1, 2)
+CELLS = math.prod(_BINS)
+_ONE, _MEMORY, _HIGHEST_CHANCE = 2**12, 2**23, 0.999
+_COST_UNITS, _DEAD = 4096, 2**20
+
+
+@dataclass(eq=False)
+class _Offer:
+    token: int
+    parent: "_Offer | None"
+    drafted: float | None = None  # the drafter's probability, given the parent
+    match: int = 0
+    depth: int = 0
+    path_cost: int = 0
+    promise: tuple[int, int] = (-1, 0)
+
+
+def best_matches(text: np.ndarray) -> list[tuple[int, int]]:
+    """The lengths and last places of the best matches of the text's end, best first."""
+    end = len(text) - 1
+    places = np.flatnonzero((text[:-1] == text[end]) & (text[1:] >= 0))
+    lengths, goes_on = np.zeros_like(places), np.ones(len(places), dtype=bool)
+    for back in range(min(_LONGEST_MATCH, end)):
+        goes_on &= (places >= back) & (text[places - back] == text[end - back])
+        lengths += goes_on
+    buckets = np.zeros(BUCKETS, dtype=np.int64)
+    np.maximum.at(buckets, text[places + 1] % BUCKETS, lengths * MOST_TOKENS + places)
+    return [divmod(int(key), MOST_TOKENS) for key in np.sort(buckets)[::-1][:_BRANCHES] if key]
+
+
+def _offers(text: np.ndarray, drafted: list[tuple[int, int, float]], budget: int) -> list[_Offer]:
+    """`drafted` has each node's token, parent and log-probability."""
+    offers = [_Offer(drafted[0][0], None)]
+    for token, parent, log_prob in drafted[1:]:
+        if log_prob > -math.inf:  # the others come last
+            offers.append(_Offer(token, offers[parent], math.exp(log_prob - drafted[parent][2])))
+    twins = {(offer.parent, offer.token): offer for offer in offers}
+    for branch, (length, place) in enumerate(best_matches(text)):
+        last, repeated = offers[0], text[place + 1 :]
+        for step in range(min(budget, _SIDE_DEPTH) if branch else budget):
+            if (token := int(repeated[step % len(repeated)])) < 0:
+                break
+            if (offer := twins.get((last, token))) is None:
+                offers.append(offer := _Offer(token, last))
+            last, offer.match = offer, length + step
+    return offers
+
+
+def _chance(prior: float, nodes: int, promised: int, came: int) -> float:
+    hit = prior * (came + _ONE / 2) / (promised + _ONE / 2)
+    miss = (1 - prior) * (nodes - came + _ONE / 2) / (nodes - promised + _ONE / 2)
+    return min(hit / (hit + miss), _HIGHEST_CHANCE)
+
+
+def _price(offers: list[_Offer], heat: int, counts: np.ndarray) -> None:
+    longest_below: dict[_Offer | None, int] = {}
+    for offer in offers:
+        longest_below[offer.parent] = max(longest_below.get(offer.parent, 0), offer.match)
+    for offer in offers[1:]:
+        assert offer.parent is not None
+        offer.depth, drafted = offer.parent.depth + 1, offer.drafted
+        longest = longest_below[offer.parent]
+        copied = (
+            offer.match / (offer.match + 3) * (3 / (longest + 3) if longest > offer.match else 1)
+        )
+        prior = copied if drafted is None else 1 - (1 - drafted) * (1 - copied / 2)
+        prior, cell = min(prior, _HIGHEST_CHANCE), 0
+        for bins, index in zip(
+            _BINS,
+            (
+                heat,
+                0 if drafted is None else 1 + sum(drafted > edge for edge in _DRAFT_EDGES),
+                sum(offer.match >= edge for edge in _MATCH_EDGES),
+                sum(offer.depth >= edge for edge in _DEPTH_EDGES),
+                longest >= offer.match + _RIVAL_LEAD,
+            ),
+            strict=True,
+        ):
+            cell = cell * bins + index
+        chance = _chance(prior, *counts[cell].tolist())
+        cost = int(-math.log(chance) * _COST_UNITS + 0.5) if chance else _DEAD
+        offer.path_cost, offer.promise = offer.parent.path_cost + cost, (cell, round(prior * _ONE))
+
+
+def graft(
+    texts: list[torch.Tensor],
+    heats: list[int],
+    counts: torch.Tensor,
+    drafted: tuple[torch.Tensor, ...],
+    nodes: int,
+) -> tuple[torch.Tensor, ...]:
+    """Tokens, parents, depths, log-probabilities, mask and promises. `drafted` has the drafter's
+    tokens, parents and log-probabilities."""
+    trees, table = [], counts.cpu().numpy()
+    for text, heat, *own in zip(texts, heats, *(part.tolist() for part in drafted), strict=True):
+        offers = _offers(text.cpu().numpy(), list(zip(*own, strict=True)), nodes - 1)
+        _price(offers, heat, table)
+        kept = sorted((o for o in offers if o.path_cost < _DEAD), key=lambda o: o.path_cost)[:nodes]
+        ranks: dict[_Offer | None, int] = {None: -1, **{o: rank for rank, o in enumerate(kept)}}
+        tree = [
+            (o.token, ranks[o.parent], o.depth, -o.path_cost / _COST_UNITS, o.promise) for o in kept
+        ]
+        trees.append(
+            zip(*tree, *[(0, 0, 1, -math.inf, (-1, 0))] * (nodes - len(tree)), strict=True)
+        )
+    tokens, parents, depths, log_probs, promises = map(torch.tensor, zip(*trees, strict=True))
+    return tokens, parents, depths, log_probs, ancestor_mask(parents), promises
+
+
+def learn(
+    tokens: torch.Tensor,
+    parents: torch.Tensor,
+    depths: torch.Tensor,
+    promises: torch.Tensor,
+    path: torch.Tensor,
+    emitted: torch.Tensor,
+    counts: torch.Tensor,
+) -> None:
+    places = (depths - 1).clamp(0, path.shape[1] - 1)
+    judged = (promises[..., 0] >= 0) & (path.gather(1, places) == parents)
+    judged &= depths <= path.shape[1]
+    came = (emitted.gather(1, places) == tokens).int() * _ONE
+    outcomes = torch.stack([torch.full_like(came, _ONE), promises[..., 1], came], dim=-1)
+    counts.index_add_(0, promises[..., 0][judged], outcomes[judged])
+    counts[counts[:, 0] > _MEMORY] //= 2
