@@ -88,6 +88,12 @@ def test_the_last_nodes_of_a_tree_have_rows_of_their_own(served):
         assert ON_GPU or reply.meta["spec_verify_ct"] == 5
 
 
+@on("ddtree-sharded")
+def test_the_slot_table_has_room_for_the_reserve_in_the_groups_pages(served):
+    reserve, page = 3 * 33, 2 * 64
+    assert served.server.info()["slot_columns"] >= CONTEXT + reserve + page - 1
+
+
 @on("agents-sharded")
 def test_a_request_may_be_longer_than_one_ranks_pool(served):
     assert served.server.call("/server_info")["max_total_num_tokens"] == 2 * 512

@@ -65,11 +65,10 @@ def test_limits_stops_and_grammars_hold_inside_a_run(served, reference, repeatin
 
 @on("copying")
 def test_tokens_decoded_at_width_1_can_be_copied_afterwards(served, repeating):
-    """Only the answer itself holds what its last steps copy."""
+    """Only the answer itself holds what the first step after the pause copies."""
     pause = 90
     reply = ask(served, prompt_of(5) + repeating[0][-12:], pause + 40, [OFF] * pause + [17] * 40)
-    late = [len(step["path"]) for first, step in steps_of(reply).items() if first > pause]
-    assert max(late) > 8
+    assert len(steps_of(reply)[pause + 1]["path"]) > 8
 
 
 @on("copying")

@@ -147,6 +147,10 @@ def _asking_for(name, batch):
 
 def _rig_source(original, worker):
     original(worker)
+    from sglang_ddtree.compat import hooks
+
+    columns = worker.model_runner.req_to_token_pool.req_to_token.shape[1]
+    hooks.show_in_server_info("slot_columns", lambda: columns)
     source = worker._source
     source.draft_trees = functools.partial(_dictate_trees, source.draft_trees, worker)
 
