@@ -35,12 +35,12 @@ def parsed(name, arch, folder):
 def test_the_stock_set_ups_use_nothing_of_ours(name, arch, tmp_path):
     ours, plain, *drafting = parsed(name, arch, tmp_path).values()
     assert parts_in_use(ours) and plain.speculative_algorithm is None
-    assert len(drafting) == (ours.speculative_algorithm is not None)
+    assert len(drafting) == (ours.speculative_algorithm is not None and ours.dcp_size == 1)
     for stock in (plain, *drafting):
         assert not parts_in_use(stock)
         assert stock.attention_backend == ("flashinfer" if arch == 120 else None)
         assert (stock.model_path, stock.tp_size) == (ours.model_path, ours.tp_size)
-        assert stock.kv_cache_dtype == ours.kv_cache_dtype
+        assert (stock.kv_cache_dtype, stock.dcp_size) == (ours.kv_cache_dtype, ours.dcp_size)
 
 
 def test_stock_drafts_with_kimis_drafter_and_keeps_its_environment(tmp_path):
