@@ -49,7 +49,7 @@ def tempered_logits(prompt, tokens, setting):
 
 def best_drafts(reply):
     """For each output token, the first child of the node at which it was drawn, or -1."""
-    drafts = [-1] * (len(reply.tokens) + 8)
+    drafts = [-1] * (len(reply.tokens) + 33)  # the last run may go on past the answer
     for first, step in enumerate(reply.meta.get("ddtree_steps", [])):
         for place, node in enumerate(step["path"] if step else [], first):
             if node in step["parents"]:
