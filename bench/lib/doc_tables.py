@@ -20,7 +20,7 @@ _STOCK = {
     "triton": "Stock `triton`",
 }
 _KINDS = ("ddtree", "long", "agents", "eagle3", "plain")
-_NOT_RUN = "not yet run"
+_NOT_RUN = "no result yet"
 
 
 def _table(header: Iterable[str], rows: Iterable[Iterable[object]], align: str = "--:") -> str:
