@@ -18,6 +18,7 @@ from transformers import AutoTokenizer
 
 from sglang_ddtree import ops
 from sglang_ddtree.ops.copying import Copier
+from sglang_ddtree.ops.tree import lone_root_shape
 
 FORMAT_VERSION = 1
 ROOT = Path(__file__).resolve().parents[1]
@@ -52,7 +53,7 @@ def tokens_per_step(pairs: list[tuple[list[int], list[int]]], width: int) -> flo
         copier.texts[0, : len(text)] = text  # it reads nothing past a root
         end = len(prompt)
         while end < len(prompt + answer) - 1:
-            root = ops.Tree(text[end] + zero, zero - 1, zero, zero.float(), zero[None] == 0, 0)
+            root = ops.Tree(text[end] + zero, *lone_root_shape(1, "cpu"), 0)
             grafted = copier.graft(zero[0], zero[0] + end, root, width)
             accepted = ops.accept_tree(grafted.tree, text[end + 1 + grafted.tree.depths])
             copier.learn(grafted, accepted)

@@ -36,7 +36,7 @@ def is_tree_step(mode: Any) -> bool:
 class DDTreeAttnBackend(TritonAttnBackend):
     def __init__(self, runner: "ModelRunner", skip_prefill: bool = False) -> None:
         super().__init__(runner, skip_prefill)
-        self.layers = layers = attention_layers(runner)
+        layers = attention_layers(runner)
         self._check_runner(runner, layers)
 
         self.step: Step | None = None

@@ -12,7 +12,7 @@ from sglang.srt.runtime_context import get_parallel, get_spec
 from sglang_ddtree.attention import exchange
 from sglang_ddtree.attention.backend import DDTreeAttnBackend, is_tree_step
 from sglang_ddtree.attention.cpu import CpuAttnBackend
-from sglang_ddtree.attention.step import Step, kv_scale
+from sglang_ddtree.attention.step import Step
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.names import ALGORITHM
 from sglang_ddtree.ops.checks import KEY_DIM, LATENT_DIM, ROPE_DIM
@@ -38,7 +38,7 @@ class ShardedBackend(DDTreeAttnBackend):
 
     def __init__(self, runner: "ModelRunner") -> None:
         super().__init__(runner)
-        if any(kv_scale(layer) != 1.0 for layer in self.layers):
+        if self._has_kv_scales:
             raise refuse(Part.SHARDS, "KV scales", "Leave out --quantization-param-path")
         self._shard = Shard(self.dcp_size, self.dcp_rank)
         # DFLASH's chains come with a mask too, but nothing moves their rows afterwards.

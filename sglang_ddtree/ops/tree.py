@@ -75,6 +75,14 @@ def allocate_tree(batch: int, nodes: int, max_depth: int, where: torch.device | 
     return Tree(tokens, parents, depths, log_probs, mask, max_depth)
 
 
+def lone_root_shape(
+    batch: int, where: torch.device | str
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """All fields but the tokens of trees that hold only their roots."""
+    zeros = torch.zeros(batch, 1, dtype=torch.int64, device=where)
+    return zeros - 1, zeros, zeros.float(), zeros[:, None] == 0
+
+
 def expand(lists: torch.Tensor, root_tokens: torch.Tensor, out: Tree) -> None:
     """Fills `out`, which is contiguous, from one part of candidates with B x D rows."""
     if device.has_kernels(lists):

@@ -33,12 +33,12 @@ class Window:
     def of(
         cls, batch: "ScheduleBatch", offsets: torch.Tensor, block: int, nodes: int, run: int
     ) -> "Window":
-        """`offsets` counts at least to the wider of `block` and `nodes`, and `run` is no wider."""
+        """`offsets` counts at least to the wider of `block` and `nodes`. `run` is one of them."""
         requests, lens = batch.req_pool_indices, _lens(batch, block)
         positions = lens[0].unsqueeze(1) + offsets[: max(block, nodes)]
         slots = batch.req_to_token_pool.req_to_token[requests.unsqueeze(1), positions].long()
         parts = _first(positions, block), _first(slots, block), _first(slots, nodes)
-        of_run = parts[:2] if run == block else (_first(positions, run), _first(slots, run))
+        of_run = parts[:2] if run == block else (_first(positions, nodes), parts[2])
         return cls(requests, *lens, *parts, *of_run)
 
     @classmethod

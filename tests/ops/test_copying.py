@@ -10,6 +10,7 @@ import torch
 
 from sglang_ddtree import ops
 from sglang_ddtree.ops import copying, copying_reference
+from sglang_ddtree.ops.tree import lone_root_shape
 from tests.ops.test_tree import device  # noqa: F401  (the reference, the simulated kernels, the GPU)
 from tests.support.cases import tree_mask
 
@@ -24,9 +25,8 @@ def copier_of(texts, where, width=None):
 
 
 def roots_of(texts, where):
-    zeros = torch.zeros(len(texts), 1, dtype=torch.int64, device=where)
     tokens = torch.tensor([text[-1:] for text in texts], device=where)
-    return ops.Tree(tokens, zeros - 1, zeros, zeros.float(), zeros[:, None] == 0, 0)
+    return ops.Tree(tokens, *lone_root_shape(len(texts), where), 0)
 
 
 def paths_of(tree, row=0):

@@ -8,7 +8,7 @@ from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 
-from sglang_ddtree.ops.tree import Accepted, Tree
+from sglang_ddtree.ops.tree import Accepted, Tree, lone_root_shape
 from sglang_ddtree.speculation.window import Window
 
 if TYPE_CHECKING:
@@ -28,9 +28,7 @@ class Undrafted(BaseSpecWorker):
         self.speculative_num_draft_tokens = get_spec().speculative_num_draft_tokens
 
     def init_attention_backends(self) -> None:
-        rows = self.model_runner.req_to_token_pool.size
-        zeros = torch.zeros(rows, 1, dtype=torch.int64, device=self.device)
-        self._shape = zeros - 1, zeros, zeros.float(), zeros[:, None] == 0
+        self._shape = lone_root_shape(self.model_runner.req_to_token_pool.size, self.device)
 
     def forward_batch_generation(
         self, batch: "ScheduleBatch", on_publish: Callable[[torch.Tensor], None] | None = None

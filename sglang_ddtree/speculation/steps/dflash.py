@@ -10,6 +10,7 @@ from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 
 from sglang_ddtree import ops
 from sglang_ddtree.compat.installed import sglang_api
+from sglang_ddtree.ops.tree import lone_root_shape
 from sglang_ddtree.settings.refusals import Part, refuse
 from sglang_ddtree.speculation import sampling, verify
 from sglang_ddtree.speculation.host_tree import HostTree
@@ -130,9 +131,7 @@ class TreeSteps(DFlashSteps):
 
     def __init__(self, worker: Any) -> None:
         super().__init__(worker)
-        zeros = self._ones.new_zeros(len(self._ones), 1, dtype=torch.int64)
-        # All of a lone root's tree but its token. Only the batch's rows are read.
-        self._shape = zeros - 1, zeros, zeros.float(), zeros[:, None] == 0
+        self._shape = lone_root_shape(len(self._ones), worker.device)  # the batch's rows are read
         self._can_replay = can_replay(worker.model_runner)
         self._replay: DecodeReplay | None = None
 
