@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
 
 from sglang_ddtree.compat import hooks
+from sglang_ddtree.compat.resolution import uses_ddtree
 from sglang_ddtree.errors import UnsupportedError
 from sglang_ddtree.patches import (
     allreduce_fusion,
@@ -18,6 +19,7 @@ from sglang_ddtree.patches import (
     prefix_merge,
     requests,
     sessions,
+    speculators,
     symmetric_memory,
     typed_configs,
     verified_widths,
@@ -33,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 PATCHES = {
     "kimi-drafting": kimi_drafting,
+    "speculators": speculators,
     "symmetric-memory": symmetric_memory,
     "allreduce-fusion": allreduce_fusion,
     "prefix-merge": prefix_merge,
@@ -64,6 +67,11 @@ def _unwanted(server_args: "ServerArgs", has_governor: bool) -> dict[str, str | 
             None
             if is_kimi and args.speculative_algorithm
             else "nothing drafts for a Kimi K2.5 model"
+        ),
+        "speculators": (
+            None
+            if uses_ddtree(server_args) and args.speculative_draft_model_path
+            else "no drafter grows trees"
         ),
         "symmetric-memory": unless(args.enable_torch_symm_mem, "--enable-torch-symm-mem"),
         "allreduce-fusion": unless(

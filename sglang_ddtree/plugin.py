@@ -62,11 +62,12 @@ def _register_flags() -> None:
 
 def _register_hooks() -> None:
     from sglang_ddtree import front_end, ranks
+    from sglang_ddtree.patches import speculators
     from sglang_ddtree.settings import resolution
     from sglang_ddtree.speculation import algorithm
 
     algorithm.register()
-    resolution.register_hooks()
+    resolution.register_hooks(speculators.read_configs)
     front_end.register_hooks()
     ranks.register_hooks()
 

@@ -11,16 +11,17 @@ from training.checkpoints import checked_size
 from training.optimize import Runtime
 from training.stages import DRAFTERS, Stages
 
+STAGES = ["target", *DRAFTERS, "heads"]
+
 
 def parse_arguments() -> argparse.Namespace:
-    stages = ["target", *DRAFTERS]
     parser = argparse.ArgumentParser("python -m training", description="Train the demo models.")
     parser.add_argument("--out", type=Path, required=True, help="folder for the models")
-    parser.add_argument("--stages", nargs="+", choices=stages, default=stages)
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument(
         "--seconds",
         type=float,
-        default=150,
+        default=165,
         help="training and generation time of a full run; each stage takes a fixed share",
     )
     parser.add_argument("--eager", action="store_true", help="do not use CUDA graphs")
@@ -44,12 +45,14 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     stages = Stages(arguments.out, runtime, arguments.seconds, "target" in arguments.stages)
-    for name in ["target", *DRAFTERS]:
+    for name in STAGES:
         if name not in arguments.stages:
             continue
         print(f"[{time.monotonic() - started:.0f} s] {name}", flush=True)
         if name == "target":
             stages.train_target()
+        elif name == "heads":
+            stages.train_heads()
         else:
             stages.train_drafter(name)
 

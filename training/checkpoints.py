@@ -12,7 +12,7 @@ from transformers import DeepseekV3ForCausalLM, PreTrainedTokenizerFast
 from training.drafter import Drafter
 from training.tokenizer import END_ID
 
-MAX_TOTAL_BYTES = 8_000_000
+MAX_TOTAL_BYTES = 8_500_000
 NOTICE = """\
 These models and their tokenizer were trained on the source code of Python's standard library.
 The prompts in prompts.jsonl are excerpts from it, with their indentation reduced.
@@ -54,6 +54,13 @@ def save_drafter(folder: Path, drafter: Drafter) -> None:
 
 def load_drafter(folder: Path, drafter: Drafter) -> None:
     drafter.load_state_dict(load_file(folder / "model.safetensors"))
+
+
+def save_head(path: Path, head: Any) -> None:
+    """The head alone, under the names that it has in a drafter's checkpoint."""
+    path.parent.mkdir(exist_ok=True)
+    weights = head.state_dict(prefix=head.prefix)
+    save_file({name: w.to("cpu", torch.bfloat16) for name, w in weights.items()}, path)
 
 
 def save_prompts(out: Path, prompts: list[str]) -> None:

@@ -17,6 +17,12 @@ TOKENS_PER_ANCHOR = 8
 DEPTH_DECAY = 0.75  # A deep token counts only when all before it are accepted.
 
 
+def random_anchors(weights: Tensor, count: int) -> Tensor:
+    """[rows, count] places where a block fits, in the answers if they have that many."""
+    eligible = weights[:, : weights.shape[1] - BLOCK_SIZE + 1]
+    return (torch.rand_like(eligible) * eligible).argsort(dim=1, descending=True)[:, :count]
+
+
 class DFlashLayer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -58,7 +64,11 @@ class DFlash(Drafter):
         }
 
     def forward(self, target: Any, lesson: Lesson, anchors: Tensor) -> Tensor:
-        """Returns logits [rows, anchors, BLOCK_SIZE - 1, vocab] for the tokens after each anchor.
+        """Returns logits [rows, anchors, BLOCK_SIZE - 1, vocab] for the tokens after an anchor."""
+        return target.lm_head(self.hidden_states(target, lesson, anchors)[:, :, 1:])
+
+    def hidden_states(self, target: Any, lesson: Lesson, anchors: Tensor) -> Tensor:
+        """[rows, anchors, BLOCK_SIZE, width], the anchor's own first.
 
         A block sees all of itself, and the target's features strictly before its anchor: when
         serving, the anchor is the bonus token, which the target has not yet run.
@@ -80,14 +90,12 @@ class DFlash(Drafter):
         blocks = target.model.embed_tokens(block_tokens)
         for layer in self.layers:
             blocks = layer(blocks, context, positions, mask)
-        return target.lm_head(self.norm(blocks).unflatten(1, (-1, BLOCK_SIZE))[:, :, 1:])
+        return self.norm(blocks).unflatten(1, (-1, BLOCK_SIZE))
 
     def loss(self, target: Any, lesson: Lesson) -> Tensor:
         rows, length = lesson.tokens.shape
         device = lesson.tokens.device
-        eligible = lesson.weights[:, : length - BLOCK_SIZE + 1]
-        scores = torch.rand_like(eligible) * eligible
-        anchors = scores.argsort(dim=1, descending=True)[:, : length // TOKENS_PER_ANCHOR]
+        anchors = random_anchors(lesson.weights, length // TOKENS_PER_ANCHOR)
         depths = torch.arange(BLOCK_SIZE - 1, device=device)
         row = torch.arange(rows, device=device).view(-1, 1, 1)
         before_drafted = anchors.unsqueeze(-1) + depths

@@ -25,7 +25,7 @@ class Runtime:
 
     def autocast(self) -> torch.autocast:
         # A CUDA graph must record the weight casts, so they cannot be cached.
-        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+        return torch.autocast(self.device.type, torch.bfloat16, self.on_gpu, cache_enabled=False)
 
 
 def optimize(

@@ -48,7 +48,7 @@ def collect_rollouts(
 ) -> Rollouts:
     """Generates batches for as long as the next one is likely to fit in the time."""
     rng = random.Random(0)
-    rows = 3072 if runtime.on_gpu else 32
+    rows = 3072 if runtime.on_gpu else 128
     usable = [doc for doc in documents if doc.prompt_length <= MAX_PROMPT_LENGTH]
     started = time.monotonic()
     batches: list[Rollouts] = []

@@ -16,13 +16,14 @@ from training.distill import distill
 from training.documents import Document, encode_documents
 from training.drafter import Drafter
 from training.eagle3 import Eagle3
+from training.heads import HEADS, Drafts, Headed, train_head
 from training.optimize import Runtime
 from training.pretrain import pretrain
 from training.rollouts import Rollouts, collect_rollouts, generate
 from training.target import new_target
 from training.tokenizer import encode_chat_prompts, train_tokenizer
 
-TIME_SHARES = {"target": 0.42, "rollouts": 0.09, "dflash": 0.31, "eagle3": 0.18}
+TIME_SHARES = {"target": 0.38, "rollouts": 0.08, "dflash": 0.28, "eagle3": 0.16, "heads": 0.1}
 DRAFTERS: dict[str, type[Drafter]] = {"dflash": DFlash, "eagle3": Eagle3}
 
 
@@ -63,6 +64,20 @@ class Stages:
             figures[key] = evaluate.tokens_per_step(drafter, self.target, answers)
         figures["new_tokens"] = evaluate.NEW_TOKENS
         self._report(name, drafter, started, figures)
+
+    def train_heads(self) -> None:
+        drafter = Headed().to(self.runtime.device)
+        checkpoints.load_drafter(self.out / "dflash", drafter)
+        drafts = Drafts.of(drafter, self.target, self.training_rollouts)
+        for name, kind in HEADS.items():
+            started, seconds = time.monotonic(), self.seconds["heads"] / len(HEADS)
+            head = kind().to(self.runtime.device)
+            figures = train_head(head, self.target, drafts, self.runtime, seconds)
+            checkpoints.save_head(self.out / "heads" / f"{name}.safetensors", head)
+            drafter.head = head.bfloat16().float()  # Measure the weights as rounded.
+            answers = self.prompt_answers
+            figures["tokens_per_step"] = evaluate.tokens_per_step(drafter, self.target, answers)
+            self._report(name, head, started, figures)
 
     def print_samples(self, count: int = 4) -> None:
         prompts = checkpoints.load_prompts(self.out)[:count]

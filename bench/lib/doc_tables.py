@@ -128,6 +128,16 @@ def _replay(results: Results) -> str:
     return _table(["Tokens a step", *(f"Width {width}" for width in by_kind["Edits"])], rows)
 
 
+def _heads(results: Results) -> str:
+    names = {"dflash": "No head", "selector": "DFlash2's selector", "markov": "DSpark's Markov"}
+    rows = (
+        [names[name], row["chain_from"], f"{chain:.2f}", f"{tree:.2f}", f"{tree / chain:.2f}x"]
+        for name, row in results["rows"].items()
+        for chain, tree in [(row["chain"], row["tree"])]
+    )
+    return _table(["Head", "Chain from", "Chain", "Tree", "Ratio"], rows)
+
+
 def _fp8_loss(figures: Results) -> str:
     rows = (
         [kind, f"{found['gap']:.3f}", f"{found['other_choices']} of {found['tokens']:,}"]
@@ -174,6 +184,8 @@ def tables(results: dict[str, Results]) -> dict[str, str]:
         made["kernels"] = "\n".join([kernel_report.table_header(names), *rows, ""])
     if calibration := results.get("calibration"):
         made["calibration"] = _calibration(calibration)
+    if heads := results.get("heads"):
+        made["heads"] = _heads(heads)
     if replay := results.get("replay"):
         made["replay"] = _replay(replay)
     if budgets := results.get("budgets"):

@@ -36,14 +36,16 @@ void merge_candidates(TensorView lists, TensorView merged, int64_t stream) {
   launch_grid(ddtree_merge, dim3(out.rows, out.parts), kThreads, stream, lists_in(lists), out);
 }
 
-void expand_tree(TensorView lists, TensorView root_tokens, TensorView tokens, TensorView parents,
-                 TensorView depths, TensorView log_probs, TensorView mask, int64_t stream) {
+void expand_tree(TensorView lists, int fan, TensorView root_tokens, TensorView tokens,
+                 TensorView parents, TensorView depths, TensorView log_probs, TensorView mask,
+                 int64_t stream) {
   const int batch = tokens.size(0);
   ExpandParams p;
   p.lists = lists_in(lists);
   p.root_tokens = data<int64_t>(root_tokens);
   p.root_stride = root_tokens.stride(0);
-  p.max_depth = p.lists.rows / batch;
+  p.fan = fan;
+  p.max_depth = p.lists.rows / (batch * fan);
   p.nodes = tokens.size(1);
   p.tokens = data<int64_t>(tokens);
   p.parents = data<int64_t>(parents);

@@ -3,6 +3,9 @@
 // Every node offers its likeliest child that is not in the tree yet. The best offer joins, and of
 // equal offers the earliest node's. A child is never likelier than its parent or an earlier sibling,
 // so the first k nodes are the k likeliest paths.
+//
+// A position has one list, or in a lattice one for each of the `fan` tokens that may come before it.
+// There the tokens count from 0 at each position, and the root reads the first list.
 #pragma once
 
 #include "candidates.cuh"
@@ -10,10 +13,10 @@
 namespace ddtree::tree {
 
 struct ExpandParams {
-  Lists lists;  // one part, with batch * max_depth rows
+  Lists lists;  // one part, with batch * max_depth * fan rows
   const int64_t* root_tokens;
   int64_t root_stride;
-  int max_depth, nodes;
+  int max_depth, fan, nodes;
   int64_t *tokens, *parents, *depths;  // [batch, nodes]
   float* log_probs;                    // [batch, nodes]
   uint8_t* mask;                       // [batch, nodes, nodes]
@@ -32,7 +35,7 @@ struct Growth {
   __device__ __forceinline__ void renew_offer(const ExpandParams& p, int node) {
     offer[node] = kNoOffer;
     if (depth[node] >= p.max_depth || children[node] >= p.lists.length) return;
-    const int row = blockIdx.x * p.max_depth + depth[node];
+    const int row = (blockIdx.x * p.max_depth + depth[node]) * p.fan + (p.fan > 1) * token[node];
     const Key key = p.lists.keys(0, row)[children[node]];
     if (key == kNoKey) return;
     const float logit = logit_of(key);
@@ -43,7 +46,7 @@ struct Growth {
 
   __device__ __forceinline__ void add_root(const ExpandParams& p) {
     parent[0] = -1;
-    depth[0] = children[0] = 0;
+    token[0] = depth[0] = children[0] = 0;
     log_prob[0] = 0;
     renew_offer(p, 0);
   }

@@ -15,7 +15,7 @@ class Release:
     module: str  # in this package. It offers `api.SglangApi`
     first_resolution_step: str
     oldest_flashinfer: str
-    config_reader: str  # SGLang's module with `get_config`
+    config_reader: str  # SGLang's module that defines `get_config`
     lacks: tuple[str, ...]  # the server flags that `setting` is asked for, but it does not have
 
 
@@ -25,7 +25,7 @@ RELEASES = (  # oldest first
         module="sglang_0_5",
         first_resolution_step="handle_deprecated_dp_attention",
         oldest_flashinfer="0.7.2",
-        config_reader="sglang.srt.utils.hf_transformers_utils",
+        config_reader="sglang.srt.utils.hf_transformers.config",
         lacks=(
             "cuda_graph_persistence",
             "enable_prefill_weight_versions",
@@ -38,7 +38,7 @@ RELEASES = (  # oldest first
         module="sglang_1_0",
         first_resolution_step="validate_removed_options",
         oldest_flashinfer="0.7.7",
-        config_reader="sglang.srt.hf_transformers",
+        config_reader="sglang.srt.hf_transformers.config",
         lacks=("enable_dp_attention", "enable_pdmux"),
     ),
 )

@@ -83,16 +83,39 @@ def lone_root_shape(
     return zeros - 1, zeros, zeros.float(), zeros[:, None] == 0
 
 
-def expand(lists: torch.Tensor, root_tokens: torch.Tensor, out: Tree) -> None:
-    """Fills `out`, which is contiguous, from one part of candidates with B x D rows."""
+def expand(lists: torch.Tensor, root_tokens: torch.Tensor, out: Tree, fan: int = 1) -> None:
+    """Fills `out`, which is contiguous, from one part of candidates with B x D x `fan` rows."""
     if device.has_kernels(lists):
-        device.launch(
-            lists.device, device.TREE, "expand_tree", lists, root_tokens.long(), *out.tensors
-        )
+        inputs = lists, fan, root_tokens.long()
+        device.launch(lists.device, device.TREE, "expand_tree", *inputs, *out.tensors)
         return
-    grown = tree_reference.expand(lists, root_tokens, out.tokens.shape[1])
+    grown = tree_reference.expand(lists, root_tokens, out.tokens.shape[1], fan)
     for tensor, values in zip(out.tensors, grown, strict=True):
         tensor.copy_(values)
+
+
+def expand_lattice(
+    tokens: torch.Tensor,
+    scores: torch.Tensor,
+    log_masses: torch.Tensor,
+    root_tokens: torch.Tensor,
+    out: Tree,
+) -> None:
+    """Fills `out` with the likeliest paths, if each token depends on the one before it.
+
+    Args:
+        tokens: [B, D, K], each position's candidates.
+        scores: [B, D, K, K], the logits of a position's candidates after each of the last
+            position's. The root reads [:, 0, 0].
+        log_masses: [B, D], of the chance that the token is a candidate at all. Without it, the
+            candidates would share all of the probability, and deep nodes would look too likely.
+    """
+    fan = tokens.shape[2]
+    lists = candidates.select(scores.flatten(0, 2), min(out.tokens.shape[1] - 1, fan))
+    tree_reference.log_sums_of(lists).view(tokens.shape).sub_(log_masses[..., None])
+    expand(lists, root_tokens, out, fan)
+    places = out.tokens[:, 1:].add(out.depths[:, 1:] - 1, alpha=fan)
+    out.tokens[:, 1:] = tokens.flatten(1).gather(1, places)
 
 
 def accept_tree(tree: Tree, target_tokens: torch.Tensor) -> Accepted:

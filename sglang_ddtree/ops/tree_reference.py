@@ -20,7 +20,16 @@ def _best(keys: torch.Tensor, length: int, log_sums: torch.Tensor) -> torch.Tens
 
 
 def log_sums_of(lists: torch.Tensor) -> torch.Tensor:
-    return lists[..., -1].int().view(torch.float32)
+    """A view, in the low half of each list's last word."""
+    return lists.view(torch.float32)[..., -2]
+
+
+def tokens_of(lists: torch.Tensor) -> torch.Tensor:
+    return ~lists[..., :-1].int().long()
+
+
+def logits_of(lists: torch.Tensor) -> torch.Tensor:
+    return _flip_negative((lists[..., :-1] >> 32).int()).view(torch.float32)
 
 
 def select(logits: torch.Tensor, length: int, first_token: int) -> torch.Tensor:
@@ -35,15 +44,16 @@ def merge(lists: torch.Tensor) -> torch.Tensor:
     return _best(keys, lists.shape[2] - 1, log_sums_of(lists).logsumexp(dim=0))
 
 
-def expand(lists: torch.Tensor, root_tokens: torch.Tensor, nodes: int) -> tuple[torch.Tensor, ...]:
+def expand(
+    lists: torch.Tensor, root_tokens: torch.Tensor, nodes: int, fan: int = 1
+) -> tuple[torch.Tensor, ...]:
     """Tokens, parents, depths, log-probabilities and mask."""
-    lists = lists[0].cpu().unflatten(0, (len(root_tokens), -1))
-    keys = lists[..., :-1]
-    keys = keys[..., keys[0, 0] != _NO_KEY]
-    logits = _flip_negative((keys >> 32).int()).view(torch.float32)
+    lists = lists[0].cpu().unflatten(0, (len(root_tokens), -1, fan))
+    is_filled = lists[0, 0, 0, :-1] != _NO_KEY
+    logits, candidates = logits_of(lists)[..., is_filled], tokens_of(lists)[..., is_filled]
     steps = (logits - log_sums_of(lists)[..., None]).clamp(max=0)
     steps[logits == -math.inf] = -math.inf
-    requests = zip(root_tokens.tolist(), (~keys.int()).tolist(), steps.numpy(), strict=True)
+    requests = zip(root_tokens.tolist(), candidates.numpy(), steps.numpy(), strict=True)
     with np.errstate(over="ignore"):
         trees = [zip(*_grow(*request, nodes), strict=True) for request in requests]
     tokens, parents, depths, log_probs = map(torch.tensor, zip(*trees, strict=True))
@@ -51,23 +61,27 @@ def expand(lists: torch.Tensor, root_tokens: torch.Tensor, nodes: int) -> tuple[
 
 
 def _grow(
-    root: int, tokens: list[list[int]], steps: np.ndarray, size: int
+    root: int, tokens: np.ndarray, steps: np.ndarray, size: int
 ) -> list[tuple[int, int, int, float]]:
-    """`steps[d, r]` is the log-probability of `tokens[d][r]`. Sums round to fp32, as on a GPU."""
+    """`steps` has the log-probabilities of `tokens`, by depth, the token before and rank. Sums
+    round to fp32, as on a GPU."""
     nodes = [(root, -1, 0, 0.0)]
     offers: list[tuple[float, int, int]] = []
 
+    def list_of(parent: int) -> tuple[int, int]:
+        token, _, depth, _ = nodes[parent]
+        return depth, token if parent and steps.shape[1] > 1 else 0
+
     def offer(parent: int, rank: int) -> None:
         _, _, depth, log_prob = nodes[parent]
-        if depth < steps.shape[0] and rank < steps.shape[1]:
-            cost = -float(np.float32(log_prob) + steps[depth, rank])
+        if depth < steps.shape[0] and rank < steps.shape[2]:
+            cost = -float(np.float32(log_prob) + steps[list_of(parent)][rank])
             heapq.heappush(offers, (cost, parent, rank))
 
     offer(0, 0)
     while offers and len(nodes) < size:
         cost, parent, rank = heapq.heappop(offers)
-        depth = nodes[parent][2]
-        nodes.append((tokens[depth][rank], parent, depth + 1, -cost))
+        nodes.append((int(tokens[list_of(parent)][rank]), parent, nodes[parent][2] + 1, -cost))
         offer(parent, rank + 1)
         offer(len(nodes) - 1, 0)
     return nodes + [(0, 0, 1, -math.inf)] * (size - len(nodes))

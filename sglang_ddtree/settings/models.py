@@ -1,10 +1,9 @@
-"""Which machines, targets and drafters each part serves."""
+"""Which machines and targets each part serves."""
 
-import json
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
-from sglang_ddtree.compat import release
+from sglang_ddtree.settings import drafters
 from sglang_ddtree.settings.refusals import Conflict, Part, refuse
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ def conflicts(args: Any, target: "ModelConfig", in_use: Collection[Part]) -> Ite
         if getattr(target.hf_text_config, "llama_4_scaling", None):
             yield Conflict((Part.SHARDS,), "Llama 4's scaling of queries", _ANOTHER_MODEL)
     drafts_trees = Part.TREES in in_use and args.speculative_draft_model_path
-    if drafts_trees and (found := _drafter_obstacle(args, target)):
+    if drafts_trees and (found := drafters.obstacle(args, target)):
         yield Conflict((Part.TREES,), *found)
 
 
@@ -70,48 +69,4 @@ def kernel_obstacle(model: "ModelConfig") -> str | None:
         return f"this model's latent is {latent} + {rope} wide, not {LATENT_DIM} + {ROPE_DIM}"
     if model.is_hybrid_swa or _is_hybrid(model):
         return "this model mixes MLA with other kinds of attention"
-    return None
-
-
-def _drafter_obstacle(args: Any, target: "ModelConfig") -> tuple[str, str] | None:
-    """What is wrong with the drafter for DDTREE, and the remedy."""
-    from sglang.srt.speculative.dflash_utils import parse_dflash_draft_config
-
-    path = args.speculative_draft_model_path
-    config = release.read_model_config(
-        path,
-        trust_remote_code=args.trust_remote_code,
-        revision=args.speculative_draft_model_revision,
-        model_override_args=json.loads(args.json_model_override_args),
-    )
-    names = config.architectures or []
-    if not hasattr(config, "dflash_config") and not any("DFlash" in name for name in names):
-        return (f"the drafter {path}, a {' '.join(names)}", "Use a DFlash drafter")
-    drafter = parse_dflash_draft_config(draft_hf_config=config)
-    if drafter.selector_rank or drafter.projector_type:
-        return (
-            f"the drafter {path}, whose head makes each position depend on the one before",
-            "Use a plain DFlash drafter",
-        )
-    if misfit := _misfit(config.get_text_config(), drafter, target):
-        return (
-            f"the drafter {path}, which does not fit the target: {misfit}",
-            "Use one that was trained for this model",
-        )
-    return None
-
-
-def _misfit(config: Any, drafter: Any, target: Any) -> str | None:
-    layers = target.hf_text_config.num_hidden_layers
-    for name, own, targets in (
-        ("hidden_size", config.hidden_size, target.hidden_size),
-        ("vocab_size", getattr(config, "vocab_size", None), target.vocab_size),
-        ("num_target_layers", drafter.num_target_layers, layers),
-    ):
-        if own not in (None, targets):
-            return f"its {name} is {own}, not {targets}"
-    if (deepest := max(drafter.target_layer_ids or [0])) >= layers:
-        return f"it reads layer {deepest} of {layers}"
-    if (drafter.mask_token_id or 0) >= target.vocab_size:
-        return f"its mask token {drafter.mask_token_id} is not in the vocabulary"
     return None

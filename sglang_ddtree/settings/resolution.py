@@ -5,7 +5,9 @@ one of our parts was asked for.
 """
 
 import contextlib
+import functools
 import logging
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sglang.srt.arg_groups.overrides import attention_backends_of, model_config_of, resolving_view
@@ -14,7 +16,7 @@ from sglang_ddtree.compat import release
 from sglang_ddtree.compat.cpu import environment
 from sglang_ddtree.compat.resolution import Step, declare, declared, hook_steps, uses_ddtree
 from sglang_ddtree.names import ALGORITHM, BACKEND
-from sglang_ddtree.settings import checks, models
+from sglang_ddtree.settings import checks, drafters, models
 from sglang_ddtree.settings.flags import DEFAULT_BUDGET
 from sglang_ddtree.settings.ladder import DEFAULT_MAX_BATCH
 from sglang_ddtree.settings.options import claim, is_undrafted, options_of
@@ -29,8 +31,9 @@ _TARGET_FIELDS = ("attention_backend", "prefill_attention_backend", "decode_atte
 _DRAFT_FIELD = "speculative_draft_attention_backend"
 
 
-def register_hooks() -> None:
-    steps = _check_flags, _check_models, _resolve_speculation, _allow_host_cache
+def register_hooks(prepare_for_trees: Callable[[], None]) -> None:
+    check_flags = functools.partial(_check_flags, prepare_for_trees)
+    steps = check_flags, _check_models, _resolve_speculation, _allow_host_cache
     hook_steps(lambda args: bool(parts_in_use(args)), *steps)
 
 
@@ -51,9 +54,12 @@ def _fields_naming_us(server_args: "ServerArgs", *fields: str) -> list[str]:
     return [field for field in fields if getattr(resolving_view(server_args), field) == BACKEND]
 
 
-def _check_flags(server_args: "ServerArgs", sglang_step: Step) -> None:
+def _check_flags(
+    prepare_for_trees: Callable[[], None], server_args: "ServerArgs", sglang_step: Step
+) -> None:
     args = resolving_view(server_args)
     if uses_ddtree(server_args):
+        prepare_for_trees()
         declare(server_args, speculative_algorithm=ALGORITHM)
         if args.attention_backend is None:
             declare(server_args, attention_backend=BACKEND)
@@ -110,6 +116,8 @@ def _resolve_speculation(server_args: "ServerArgs", sglang_step: Step) -> None:
             a_drafter = {"speculative_draft_model_path": args.model_path}
             shown.enter_context(declared(server_args, **a_drafter))
             declare(server_args, speculative_dflash_block_size=1)
+        elif Part.TREES in in_use and args.speculative_dflash_block_size is None:
+            declare(server_args, speculative_dflash_block_size=drafters.dspark_rows(args))
         if Part.TREES in in_use:
             as_dflash = {"speculative_algorithm": "DFLASH", "speculative_num_draft_tokens": None}
             shown.enter_context(declared(server_args, **as_dflash))

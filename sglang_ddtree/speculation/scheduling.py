@@ -52,7 +52,8 @@ def _reserved_slots() -> int:
     Under context parallelism a node takes a row on every rank.
     """
     nodes, block = get_spec().speculative_num_draft_tokens, get_spec().speculative_dflash_block_size
-    run = max(nodes, block) if options_of(get_server_args()).copy else block
+    # A drafter whose first row drafts too gives a run of one more than its block.
+    run = max(nodes, block) if options_of(get_server_args()).copy else block + 1
     return run + nodes * get_parallel().attn_dcp_size
 
 

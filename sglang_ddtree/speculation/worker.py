@@ -3,6 +3,7 @@
 Only grammars wait for anything on the host.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -105,8 +106,9 @@ class DDTreeWorker:
         grammar_barrier: Callable[[], None] | None,
     ) -> tuple[GenerationBatchResult, ops.Tree, ops.Accepted]:
         """Verifies the first `width` nodes of the drafted trees, and returns those whole."""
-        run = self._source.block_size if self.copier is None else width
-        window = Window.of(batch, self.offsets, self._source.block_size, width, run)
+        block = self._source.block_size
+        run = block if self._source.max_depth < block else width
+        window = Window.of(batch, self.offsets, block, width, run)
         rows = self._committer.node_rows(batch, window)
         drafted = self._source.draft_trees(batch, window)
         tree = _first_nodes(drafted, width, run - 1)
@@ -154,7 +156,7 @@ class DDTreeWorker:
 
 def _first_nodes(tree: ops.Tree, width: int, max_depth: int) -> ops.Tree:
     if width == tree.tokens.shape[1]:
-        return tree
+        return dataclasses.replace(tree, max_depth=max_depth)
     tokens, parents, depths, log_probs = (part[:, :width] for part in tree.tensors[:4])
     mask = tree.mask[:, :width, :width].contiguous()
     return ops.Tree(tokens.contiguous(), parents, depths, log_probs, mask, max_depth)

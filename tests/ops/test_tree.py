@@ -12,7 +12,7 @@ from scipy import stats
 from sglang_ddtree import ops
 from sglang_ddtree.ops import candidates, tree_reference
 from sglang_ddtree.ops.kv_move import KvLayers
-from sglang_ddtree.ops.tree import allocate_tree, expand
+from sglang_ddtree.ops.tree import allocate_tree, expand, expand_lattice
 from tests.support import simulation
 from tests.support.cases import FORKED, FP8, random_parents, tree_mask
 
@@ -100,6 +100,34 @@ def test_every_prefix_of_the_tree_is_the_best_of_its_size(device, kind, seed):
         assert tree.depths[row].tolist() == [len(path) for path in paths]
         assert tree.parents[row, 0] == -1
         assert torch.equal(tree.mask[row].cpu(), tree_mask(tree.parents[row].tolist()))
+
+
+@pytest.mark.parametrize("kind", ["normal", "ties", "-inf"])
+@pytest.mark.parametrize("seed", range(8))
+def test_every_prefix_of_a_lattices_tree_is_the_best_of_its_size(device, kind, seed):
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    depth, fan, budget = rng.randint(1, 4), rng.randint(1, 5), rng.choice([1, 3, 7, 33, 256])
+    scores = make_logits(kind, 2, depth, fan, fan, seed=seed)
+    tokens = torch.randperm(2 * depth * fan, generator=generator).view(2, depth, fan)
+    log_masses, roots = -torch.rand(2, depth, generator=generator), torch.tensor([70, 71])
+    tree = allocate_tree(2, budget + 1, depth, device)
+    expand_lattice(*(part.to(device) for part in (tokens, scores, log_masses, roots)), tree)
+
+    assert tree.tokens[:, 0].tolist() == [70, 71]
+    by_request = scores.double().log_softmax(-1) + log_masses[..., None, None]
+    for row, (steps, names) in enumerate(zip(by_request.tolist(), tokens.tolist(), strict=True)):
+        every_path = {
+            tuple(names[place][own] for place, own in enumerate(path)): sum(
+                steps[place][(0, *path)[place]][own] for place, own in enumerate(path)
+            )
+            for length in range(depth + 1)
+            for path in itertools.product(range(fan), repeat=length)
+        }
+        size = min(len(every_path), budget + 1)
+        paths, best = paths_of(tree, row), sorted(every_path.values(), reverse=True)[:size]
+        assert len(set(paths)) == len(set(paths[:size])) == size
+        assert [every_path[path] for path in paths[:size]] == pytest.approx(best, abs=1e-4)
+        assert tree.log_probs[row, :size].tolist() == pytest.approx(best, abs=1e-4)
 
 
 def test_ties_go_to_the_earlier_parent_and_then_the_lower_token(device):

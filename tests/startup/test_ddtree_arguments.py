@@ -6,9 +6,11 @@ import shutil
 import pytest
 from transformers import Qwen3NextConfig
 
+from bench.lib import head_drafters
 from sglang_ddtree import paths
 from sglang_ddtree.compat import release
 from sglang_ddtree.errors import UnsupportedError
+from tests.support import drafters
 
 DRAFTER = paths.MODELS / "dflash"
 DDTREE = f"--speculative-algorithm DDTREE --speculative-draft-model-path {DRAFTER}"
@@ -97,3 +99,43 @@ def test_a_hybrid_linear_attention_target_is_refused(resolve, tmp_path):
     Qwen3NextConfig(architectures=["Qwen3NextForCausalLM"]).save_pretrained(tmp_path)
     with pytest.raises(UnsupportedError, match="hybrid linear-attention"):
         resolve(f"{DDTREE} --model-path {tmp_path}")
+
+
+_MARKOV = {"markov_rank": 64, "markov_head_type": "vanilla"}
+
+
+def _resolve_drafter(resolve, folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    return resolve(f"{DDTREE} --speculative-draft-model-path {folder}")
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("DFlash", {"draft_vocab_size": 700}),
+        ("DFlash2", {"selector_rank": 64, "selector_top_k": 16}),
+        ("DSpark", {**_MARKOV, "sample_from_anchor": True}),
+        ("DSpark", {**_MARKOV, "sample_from_anchor": False}),
+    ],
+)
+def test_a_drafter_saved_by_speculators_keeps_its_block(resolve, tmp_path, kind, settings):
+    config = drafters.speculators_config(kind, **settings)
+    assert widths(_resolve_drafter(resolve, tmp_path, config)) == (33, 8)
+
+
+def test_sglangs_own_dspark_layout_counts_the_rows_that_draft(resolve, tmp_path):
+    drafter = head_drafters.write_markov(tmp_path)
+    assert widths(resolve(f"{DDTREE} --speculative-draft-model-path {drafter}")) == (33, 8)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"markov_head_type": "rnn"}, "reads more of a path than its last token"),
+        ({"aux_hidden_state_layer_ids": None}, "lacks aux_hidden_state_layer_ids"),
+        ({"aux_hidden_state_layer_ids": [1, 2, 5]}, "it reads layer 4 of 4"),
+    ],
+)
+def test_a_dspark_drafter_that_cannot_serve_is_refused(resolve, tmp_path, changes, cause):
+    with pytest.raises(UnsupportedError, match=cause):
+        _resolve_drafter(resolve, tmp_path, drafters.speculators_config("DSpark", **_MARKOV | changes))

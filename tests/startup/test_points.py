@@ -26,7 +26,8 @@ DYNAMIC_TARGETS = {
     "sglang_api.DECODE_ALLOCATION": [
         "sglang.srt.mem_cache.allocation_sizing.page_aligned_decode_alloc_lens",
         "sglang.srt.mem_cache.allocation_sizing.decode_alloc_targets",
-    ]
+    ],
+    "release.INSTALLED.config_reader": [row.config_reader for row in release.RELEASES],
 }
 OTHER_LIBRARIES = {
     "logger",

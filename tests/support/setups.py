@@ -11,7 +11,7 @@ import torch
 from bench.lib import defrag_plugin, plugins, sm120_plugin, stand_in, stand_in_plugin
 from sglang_ddtree.launch.server import Server
 from sglang_ddtree.names import ALWAYS_CONTEST
-from tests.support import faults, host_cache, kimi, models, one_card, rigging, warm
+from tests.support import drafters, faults, host_cache, kimi, models, one_card, rigging, warm
 
 ON_GPU = torch.cuda.is_available()
 CONTEXT = 640
@@ -363,6 +363,24 @@ SETUPS = {
         1.1,
         env=rigging.SIMULATED_GRAPHS,
         governed=True,
+    ),
+    "dflash2": Setup(
+        "demo-ddtree",
+        "--speculative-ddtree-budget 16 --cuda-graph-bs-decode 4",
+        3.0,
+        write_drafter=drafters.write_dflash2,
+        env=rigging.SIMULATED_GRAPHS,
+        governed=True,
+        general=False,
+    ),
+    "dspark": Setup(
+        "demo-ddtree",
+        "--speculative-ddtree-budget 16 --cuda-graph-bs-decode 4 --ddtree-copy off",
+        write_drafter=drafters.write_remapped_dspark,
+        env=rigging.SIMULATED_GRAPHS,
+        ranks=2,
+        governed=True,
+        general=False,
     ),
     "smollm2": Setup(
         "demo-plain",

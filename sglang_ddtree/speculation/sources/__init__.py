@@ -15,6 +15,7 @@ class Source(Protocol):
     """Any tree is exact, so a source need only rank nodes, and do so equally on all ranks."""
 
     block_size: int  # the slots that drafting writes, from the root on
+    max_depth: int  # of its nodes
 
     def draft_trees(self, batch: "ScheduleBatch", window: Window) -> Tree:
         """Proposes each request's tree, with its likeliest nodes first."""

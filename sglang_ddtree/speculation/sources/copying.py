@@ -21,7 +21,7 @@ class CopyingSource:
     """Grafts them on another source's trees. A request's text has the row that its slots have."""
 
     def __init__(self, drafter: Source, runner: "ModelRunner", nodes: int) -> None:
-        self.block_size = drafter.block_size
+        self.block_size, self.max_depth = drafter.block_size, nodes - 1
         self._drafter, self._nodes, self._vocab = drafter, nodes, runner.model_config.vocab_size
         rows, columns = runner.req_to_token_pool.req_to_token.shape
         self._copier = copying.Copier(rows, columns + 1, runner.device)  # a pick has no slot yet

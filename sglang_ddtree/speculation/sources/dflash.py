@@ -47,14 +47,18 @@ class DFlashSource(DFlashWorkerV2):
             super().init_attention_backends()
         target = self.model_runner.model
         self._embed = unwrap_lora_layer(_resolve_dflash_embedding_module(self.draft_model, target))
+        lm_head = unwrap_lora_layer(sglang_api.draft_head(self))
+        if hasattr(self.draft_model, "attach_shared_modules"):  # DSpark embeds inside its graph
+            self.draft_model.attach_shared_modules(embed_tokens=self._embed, lm_head=lm_head)
         self._builder = TreeBuilder(
-            unwrap_lora_layer(sglang_api.draft_head(self)),
+            self.draft_model,
+            lm_head,
             get_parallel().tp_group,
             sglang_api.max_graph_batch(self.model_runner.req_to_token_pool.size),
             self.speculative_num_draft_tokens,
-            self.block_size,
             self.device,
         )
+        self.max_depth = self._builder.max_depth
 
     def init_cuda_graphs(self) -> None:
         with _at_block_width():
@@ -62,6 +66,9 @@ class DFlashSource(DFlashWorkerV2):
 
     def _init_aux_graph_runner(self) -> None:
         """SGLang 1.0 would capture graphs that only its chain's step replays."""
+
+    def _maybe_build_fused_select(self) -> None:
+        """SGLang 1.0 would rearrange a selector's weights for its chain's kernel."""
 
     def _maybe_build_draft_sampler(self) -> TreeBuilder:
         """What this returns is captured at the end of each draft graph."""

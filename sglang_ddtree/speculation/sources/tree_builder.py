@@ -6,43 +6,67 @@ from typing import Any
 import torch
 from sglang.srt.layers.logits_processor import should_apply_lm_head_quant_method
 
-from sglang_ddtree.ops import candidates
-from sglang_ddtree.ops.tree import Tree, allocate_tree, expand
+from sglang_ddtree.ops import candidates, tree_reference
+from sglang_ddtree.ops.tree import Tree, allocate_tree, expand, expand_lattice
+from sglang_ddtree.speculation.sources import heads
+
+
+def _root_row_drafts(model: Any) -> bool:
+    """Then each row drafts the token after its own place. DSpark's default is yes."""
+    return getattr(model, "sample_from_anchor", getattr(model.config, "sample_from_anchor", False))
 
 
 class TreeBuilder:
     """Ranks exchange only their shards' best tokens, and so grow equal trees from equal bits."""
 
     def __init__(
-        self, lm_head: Any, tp_group: Any, max_batch: int, nodes: int, block: int, device: str
+        self, model: Any, lm_head: Any, tp_group: Any, max_batch: int, nodes: int, device: str
     ) -> None:
-        self._lm_head = lm_head
-        self._block = block
-        self._budget = nodes - 1
-        self._shard = getattr(lm_head, "shard_indices", None)
-        is_sharded = self._shard is not None and lm_head.tp_size > 1
+        self._model, self._head = model, heads.head_of(model)
+        self._lm_head = model.draft_lm_head if heads.has_own_vocabulary(model) else lm_head
+        self._block = model.block_size
+        self._length = self._head.candidates if self._head else nodes - 1
+        self._shard = getattr(self._lm_head, "shard_indices", None)
+        is_sharded = self._shard is not None and self._lm_head.tp_size > 1
         self._tp_group = tp_group if is_sharded else None
-        self._trees = allocate_tree(max_batch, nodes, block - 1, device)  # graphs write here
+        self.max_depth = self._block if _root_row_drafts(model) else self._block - 1
+        self._trees = allocate_tree(max_batch, nodes, self.max_depth, device)  # graphs write here
         self.trees = functools.cache(self._first_trees)
 
     def _first_trees(self, batch: int) -> Tree:
         """Valid until the next draft."""
         tokens, parents, depths, log_probs, mask = (part[:batch] for part in self._trees.tensors)
-        return Tree(tokens, parents, depths, log_probs, mask, self._trees.max_depth)
+        return Tree(tokens, parents, depths, log_probs, mask, self.max_depth)
 
     def __call__(self, hidden_states: torch.Tensor, block_tokens: torch.Tensor, *_: Any) -> None:
-        by_request = hidden_states.unflatten(0, (-1, self._block))
-        logits = self._logits(by_request[:, 1:].flatten(0, 1))
-        first_token = 0
+        hidden = hidden_states.unflatten(0, (-1, self._block))[:, -self.max_depth :]
+        lists = self._candidates(hidden.flatten(0, 1))
+        roots, out = block_tokens[:: self._block], self.trees(len(hidden))
+        if self._head is None:
+            expand(lists, roots, out)
+        else:
+            by_position = lists.view(*hidden.shape[:2], -1)
+            ids = tree_reference.tokens_of(by_position)
+            logits = tree_reference.logits_of(by_position)
+            log_masses = logits.logsumexp(-1) - tree_reference.log_sums_of(by_position)
+            scores = self._head.lattice(ids, logits, hidden, roots)
+            expand_lattice(ids, scores, log_masses, roots, out)
+        if heads.has_own_vocabulary(self._model):
+            out.tokens[:, 1:] = heads.target_tokens(self._model, out.tokens[:, 1:])
+
+    def _candidates(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        logits, first_token = self._logits(hidden_states), 0
         if self._shard is not None:
             logits = logits[:, : self._shard.num_org_elements]  # the rest is padding
             first_token = self._shard.org_vocab_start_index
-        lists = candidates.select(logits, self._budget, first_token)
-        if self._tp_group is not None:
-            of_all_ranks = lists.new_empty(self._tp_group.world_size, *lists.shape[1:])
-            self._tp_group.all_gather_into_tensor(of_all_ranks.view(-1), lists.view(-1))
-            lists = candidates.merge(of_all_ranks)
-        expand(lists, block_tokens[:: self._block], self.trees(len(by_request)))
+        if self._head is not None:
+            logits = self._head.base_logits(logits)
+        lists = candidates.select(logits, self._length, first_token)
+        if self._tp_group is None:
+            return lists
+        of_all_ranks = lists.new_empty(self._tp_group.world_size, *lists.shape[1:])
+        self._tp_group.all_gather_into_tensor(of_all_ranks.view(-1), lists.view(-1))
+        return candidates.merge(of_all_ranks)
 
     def _logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
         head = self._lm_head

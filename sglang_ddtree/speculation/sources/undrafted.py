@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Undrafted(BaseSpecWorker):
     """Its trees are their roots, and it has no weights, pool or graphs."""
 
-    block_size = 1
+    block_size, max_depth = 1, 0
 
     def __init__(self, target_worker: "TpModelWorker", **unused: Any) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class Undrafted(BaseSpecWorker):
     def draft_trees(self, batch: "ScheduleBatch", window: Window) -> Tree:
         roots = batch.spec_info.bonus_tokens.long().contiguous()[:, None]
         parents, depths, log_probs, mask = (part[: len(roots)] for part in self._shape)
-        return Tree(roots, parents, depths, log_probs, mask, max_depth=0)
+        return Tree(roots, parents, depths, log_probs, mask, self.max_depth)
 
     def extend(self, window: Window, accepted: Accepted, features: torch.Tensor) -> None:
         pass
