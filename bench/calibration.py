@@ -12,13 +12,18 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python benc
 import numpy as np
 
 from bench.lib import machine
+from sglang_ddtree import paths
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.launch.server import Server
 from sglang_ddtree.measure import chat
+from training import checkpoints, evaluate
+from training.corpus import read_standard_library
 
 FORMAT_VERSION = 1
 ENOUGH_NODES = 400  # in a tenth, for a standard error of at most 0.025 if they were independent
-_AT_ONCE = 8  # the first so many prompts only teach the server
+_AT_ONCE = 8
+_MORE_PROMPTS = 256
+_TEACHING_SHARE = 1 / 8  # of the answers, or the first `_AT_ONCE`: they are not counted
 
 
 def tenths(steps: list[dict[str, Any]]) -> list[dict[str, float]]:
@@ -32,20 +37,29 @@ def tenths(steps: list[dict[str, Any]]) -> list[dict[str, float]]:
     ]
 
 
-def _measure(server: Server, temperature: float, max_tokens: int) -> dict[str, Any]:
+def _more_prompts() -> list[str]:
+    """Held out like the bundled ones, from this interpreter's standard library."""
+    tokenizer = checkpoints.load_tokenizer(paths.MODELS)
+    return evaluate.candidate_prompts(read_standard_library()[1], tokenizer, _MORE_PROMPTS)
+
+
+def _measure(
+    server: Server, prompts: list[str], temperature: float, max_tokens: int
+) -> dict[str, Any]:
     client = chat.client_for(server.url)
 
     def steps_of(prompt: str) -> list[dict[str, Any]]:
         return chat.tree_steps(client, prompt, max_tokens, temperature=temperature, ignore_eos=True)
 
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        answers = list(pool.map(steps_of, chat.held_out_prompts()))
-    rows = tenths([step for answer in answers[_AT_ONCE:] for step in answer])
+        answers = list(pool.map(steps_of, prompts))
+    counted = answers[max(_AT_ONCE, int(_TEACHING_SHARE * len(answers))) :]
+    rows = tenths([step for answer in counted for step in answer])
     gaps = [abs(row["predicted"] - row["seen"]) for row in rows if row["nodes"] >= ENOUGH_NODES]
     for row in rows:
         print("{nodes:7d} nodes: {predicted:.3f} predicted, {seen:.3f} seen".format_map(row))
     print(f"At temperature {temperature:g}, the widest gap is {max(gaps, default=0):.3f}")
-    return {"temperature": temperature, "tenths": rows}
+    return {"temperature": temperature, "answers": len(answers), "tenths": rows}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -53,14 +67,22 @@ def main(argv: list[str] | None = None) -> int:
         description=__doc__, epilog="Other flags go to SGLang.", allow_abbrev=False
     )
     parser.add_argument("--config", default="demo-ddtree", help="a config's name or path")
-    parser.add_argument("--max-tokens", type=int, default=256, help="for each answer")
+    parser.add_argument(
+        "--max-tokens",
+        type=int,
+        default=256,
+        help="for each of the 32 answers; the others get half",
+    )
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
     args, flags = parser.parse_known_args(argv)
     args.out.mkdir(parents=True, exist_ok=True)
+    runs = []
+    loads = (chat.held_out_prompts(), args.max_tokens), (_more_prompts(), args.max_tokens // 2)
     try:
-        with Server(args.config, *flags, "--ddtree-governor", "off") as server:
-            server.wait_until_ready()
-            runs = [_measure(server, temperature, args.max_tokens) for temperature in (0, 1)]
+        for prompts, tokens in loads:
+            with Server(args.config, *flags, "--ddtree-governor", "off") as server:
+                server.wait_until_ready()
+                runs += [_measure(server, prompts, temperature, tokens) for temperature in (0, 1)]
     except CommandError as error:
         sys.exit(str(error))
     results = {"format_version": FORMAT_VERSION, **machine.describe(), "config": args.config}

@@ -25,8 +25,8 @@ from sglang_ddtree.cli import build
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.measure.contenders import MAX_ERROR, calls_of, error_of, our_layer
 from sglang_ddtree.measure.problem import Problem
-from sglang_ddtree.measure.timing import Replay
 from sglang_ddtree.ops import compiler, device
+from sglang_ddtree.ops.timing import Replay
 from sglang_ddtree.ops.tuning import MMA, WGMMA
 
 FORMAT_VERSION = 1

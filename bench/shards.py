@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python benc
 from bench.lib import machine
 from sglang_ddtree.measure.contenders import calls_of, our_layer
 from sglang_ddtree.measure.problem import GRID, Problem
-from sglang_ddtree.measure.timing import Replay
+from sglang_ddtree.ops.timing import Replay
 
 FORMAT_VERSION = 1
 _ROUNDS = 3

@@ -6,6 +6,8 @@
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/function.h>
 
+#include "numbers.cuh"
+
 namespace ddtree {
 
 using tvm::ffi::TensorView;
@@ -19,6 +21,27 @@ inline void check(cudaError_t error) {
 template <typename T>
 T* data(const TensorView& tensor) {
   return reinterpret_cast<T*>(static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset());
+}
+
+inline Indices indices(const TensorView& tensor) {
+  return {data<char>(tensor), tensor.dtype().bits == 64};
+}
+
+// Starting under the previous kernel's tail hides the launch. That needs sm_90 or later.
+template <typename Params>
+cudaError_t launch_early(void (*kernel)(Params), dim3 grid, int threads, int shared_bytes,
+                         int64_t stream, const Params& p) {
+  cudaLaunchAttribute early_start = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  early_start.val.programmaticStreamSerializationAllowed = 1;
+
+  cudaLaunchConfig_t config = {};
+  config.gridDim = grid;
+  config.blockDim = dim3(threads);
+  config.dynamicSmemBytes = shared_bytes;
+  config.stream = reinterpret_cast<cudaStream_t>(stream);
+  config.attrs = &early_start;
+  config.numAttrs = __CUDA_ARCH_LIST__ >= 900;
+  return cudaLaunchKernelEx(&config, kernel, p);
 }
 
 template <typename... Parameters, typename... Arguments>

@@ -10,6 +10,7 @@ GOVERNOR_FLAG = "--ddtree-governor"
 MAX_BATCH_FLAG = "--ddtree-governor-max-batch"
 COPY_FLAG = "--ddtree-copy"
 DEFRAG_FLAG = "--ddtree-defrag"
+MOE_FLAG = "--ddtree-moe"
 
 ALWAYS_CONTEST = "SGLANG_DDTREE_ALLREDUCE_CONTEST"
 STARTED_BY_SERVE = "SGLANG_DDTREE_STARTED_BY_SERVE"  # `sglang-ddtree serve` tells the plugin

@@ -36,7 +36,7 @@ def _prepare(original: Callable[[], None]) -> None:
 def _start_parts(server_args: "ServerArgs") -> None:
     """Installs the hooks of each part, in the order in which the parts then come into being.
 
-    The patches come first, since two of them make the all-reduce paths. The contest runs before
+    The patches come first, since two of them make the all-reduce paths. The contests run before
     the KV pool is sized, the governor captures graphs after that, and defragmentation starts last.
     """
     from sglang.srt.runtime_context import get_device
@@ -60,6 +60,10 @@ def _start_parts(server_args: "ServerArgs") -> None:
         from sglang_ddtree.allreduce.dispatch import Dispatch
 
         Dispatch(ladder).install_hooks()
+    if options_of(server_args).moe:
+        from sglang_ddtree.moe import dispatch
+
+        dispatch.Dispatch(bool(server_args.enable_lora or server_args.lora_paths)).install_hooks()
     if ladder is not None:
         _start_governor(ladder)
     if options_of(server_args).defrag:

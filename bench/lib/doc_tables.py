@@ -112,8 +112,9 @@ def _calibration(results: Results) -> str:
         full = [tenth for tenth in run["tenths"] if tenth["nodes"] >= results["enough_nodes"]]
         gap = max(abs(tenth["predicted"] - tenth["seen"]) for tenth in full)
         nodes = sum(tenth["nodes"] for tenth in run["tenths"])
-        rows.append([run["temperature"], f"{nodes:,}", len(full), f"{gap:.3f}"])
+        rows.append([run["answers"], run["temperature"], f"{nodes:,}", len(full), f"{gap:.3f}"])
     header = [
+        "Answers",
         "Temperature",
         "Nodes",
         f"Tenths with {results['enough_nodes']} or more",

@@ -39,6 +39,9 @@ def _install(original: Callable[[Any], None], scheduler: Any) -> None:
         simulation = _Simulation()
         hooks.wrap("sglang_ddtree.speculation.worker.DDTreeWorker.pick", simulation.note_batch)
         hooks.wrap("sglang_ddtree.ops.accept_tree", simulation.accept)
+        # The curve is that of whole widths, and would accept idle nodes.
+        governor = "sglang_ddtree.speculation.governor.governor"
+        hooks.wrap(f"{governor}._has_dear_nodes", lambda original, worker: False)
     original(scheduler)
 
 

@@ -1,19 +1,22 @@
 // The chance that the target accepts a node once it has accepted the parent, learned while serving.
 //
 // A node has a prior, and falls in a cell by its features. A cell counts its nodes, the
-// acceptances that their priors promised and those that came, and so corrects a prior's odds. The
-// counts are integers, so every rank has the same ones in whatever order its threads add.
+// acceptances that their priors promised and those that came, and so corrects a prior's odds. Most
+// cells fill slowly, so each starts from its group's correction. The counts are integers, so every
+// rank has the same ones in whatever order its threads add.
 #pragma once
 
 #include "candidates.cuh"
 
 namespace ddtree::tree {
 
-constexpr int kHeats = 3, kDraftBins = 9, kMatchBins = 9, kDepthBins = 4;
-constexpr int kCells = kHeats * kDraftBins * kMatchBins * kDepthBins * 2;
-constexpr int kOne = 1 << 12;            // an acceptance, in the counts
-constexpr int kPriorWeight = kOne / 2;   // what an empty cell counts as having seen
-constexpr int kMemory = 2048 * kOne;     // a cell is halved when its nodes pass this
+constexpr int kHeats = 3, kMatchBins = 9, kDraftBins = 8, kDepthBins = 4;
+constexpr int kGroupCells = 1 + kDraftBins * kDepthBins;  // the first counts for the whole group
+constexpr int kCells = kHeats * 2 * kMatchBins * 2 * kGroupCells;
+constexpr int kOne = 1 << 12;  // an acceptance, in the counts
+// What an empty group, and an empty cell, count as having seen.
+constexpr int kGroupWeight = kOne / 2, kCellWeight = 2 * kOne;
+constexpr int kMemory = 2048 * kOne;  // a cell is halved when its nodes pass this
 constexpr int kRivalLead = 3;         // in tokens, from which a sibling's match counts as a rival
 constexpr float kHighestChance = 0.999f;
 
@@ -36,14 +39,15 @@ struct Features {
   }
 
   __device__ int cell() const {
-    const int draft_bin = (drafted >= 0) + (drafted > 0.03f) + (drafted > 0.1f) + (drafted > 0.2f) +
+    const int draft_bin = (drafted > 0.03f) + (drafted > 0.1f) + (drafted > 0.2f) +
                           (drafted > 0.4f) + (drafted > 0.6f) + (drafted > 0.8f) +
                           (drafted > 0.95f);
     const int match_bin = min(match, 4) + (match >= 6) + (match >= 10) + (match >= 20) +
                           (match >= 48);
     const int depth_bin = (depth > 1) + (depth > 2) + (depth > 7);
-    const int kind = (heat * kDraftBins + draft_bin) * kMatchBins + match_bin;
-    return (kind * kDepthBins + depth_bin) * 2 + (longest >= match + kRivalLead);
+    const int group = ((heat * 2 + (drafted >= 0)) * kMatchBins + match_bin) * 2 +
+                      (longest >= match + kRivalLead);
+    return group * kGroupCells + 1 + draft_bin * kDepthBins + depth_bin;
   }
 };
 
@@ -53,14 +57,17 @@ struct Promise {
   int prior;
 };
 
-__device__ __forceinline__ float chance(float prior, Counts counts) {
-  const auto ratio = [](int seen, int promised) {
-    return float(seen + kPriorWeight) / float(promised + kPriorWeight);
+__device__ __forceinline__ int group_of(int cell) { return cell - cell % kGroupCells; }
+
+__device__ __forceinline__ float chance(float prior, const Counts* counts, int cell) {
+  float hit = 1, miss = 1;  // seen over promised
+  const auto correct = [&](Counts own, float weight) {
+    hit = (own.came + weight * hit) / (own.promised + weight);
+    miss = (own.nodes - own.came + weight * miss) / (own.nodes - own.promised + weight);
   };
-  const float hit = prior * ratio(counts.came, counts.promised);
-  const float miss =
-      (1 - prior) * ratio(counts.nodes - counts.came, counts.nodes - counts.promised);
-  return fminf(hit / (hit + miss), kHighestChance);
+  correct(counts[group_of(cell)], kGroupWeight);
+  correct(counts[cell], kCellWeight);
+  return fminf(prior * hit / (prior * hit + (1 - prior) * miss), kHighestChance);
 }
 
 struct LearnParams {
@@ -78,9 +85,12 @@ __global__ void __launch_bounds__(kThreads) ddtree_learn(LearnParams p) {
     if (promise.cell < 0 || p.depths[at] > p.max_length) continue;
     const int64_t place = int64_t{at / p.nodes} * p.max_length + p.depths[at] - 1;
     if (p.path[place] != p.parents[at]) continue;
-    atomicAdd(&p.counts[promise.cell].nodes, kOne);
-    atomicAdd(&p.counts[promise.cell].promised, promise.prior);
-    if (p.emitted[place] == p.tokens[at]) atomicAdd(&p.counts[promise.cell].came, kOne);
+    const int cells[] = {group_of(promise.cell), promise.cell};
+    for (const int cell : cells) {
+      atomicAdd(&p.counts[cell].nodes, kOne);
+      atomicAdd(&p.counts[cell].promised, promise.prior);
+      if (p.emitted[place] == p.tokens[at]) atomicAdd(&p.counts[cell].came, kOne);
+    }
   }
   __syncthreads();
   for (int cell = threadIdx.x; cell < kCells; cell += kThreads) {

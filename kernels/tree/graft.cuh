@@ -108,7 +108,7 @@ struct Offers {
         depth[node], longest_below[parent[node]]};
     const float prior = features.prior();
     promise[node] = {features.cell(), int(prior * kOne + 0.5f)};
-    const float nats = -logf(chance(prior, p.counts[features.cell()]));
+    const float nats = -logf(chance(prior, p.counts, features.cell()));
     cost[node] = int(fminf(nats * kCostUnits + 0.5f, kDead));
   }
 

@@ -10,10 +10,6 @@ namespace {
 
 using tvm::ffi::Optional;
 
-Indices indices(const TensorView& tensor) {
-  return {data<char>(tensor), tensor.dtype().bits == 64};
-}
-
 QueryPart query_part(const TensorView& q) { return {data<uint16_t>(q), q.stride(0), q.stride(1)}; }
 
 Attention attention_of(bool is_bf16, bool fp8_pool, bool on_wgmma) {
@@ -68,7 +64,7 @@ void attend(TensorView q_latent, TensorView q_rope, TensorView pool, TensorView 
   const Attention attention =
       attention_of(out.dtype().code == kDLBfloat, pool.dtype().bits == 8, on_wgmma);
   const int partitions = pieces.size(0) - out.size(0);
-  check(launch_attention(attention, p, partitions, reinterpret_cast<cudaStream_t>(stream)));
+  check(launch_attention(attention, p, partitions, stream));
 }
 
 int64_t block_rows(bool on_wgmma) { return attention_of(true, false, on_wgmma).block_rows; }

@@ -1,6 +1,7 @@
 // Host-side launches. They allocate nothing and never wait, so a CUDA graph can capture them.
 #pragma once
 
+#include "../binding.cuh"
 #include "combine.cuh"
 #include "mma/attend.cuh"
 #include "plan.cuh"
@@ -52,24 +53,7 @@ inline cudaError_t launch_plan(const PlanParams& p, cudaStream_t stream) {
   return cudaGetLastError();
 }
 
-// Starting under the previous kernel's tail hides the launch. That needs sm_90 or later.
-inline cudaError_t launch_early(Kernel kernel, dim3 grid, int threads, int shared_bytes,
-                                cudaStream_t stream, const Params& p) {
-  cudaLaunchAttribute early_start = {cudaLaunchAttributeProgrammaticStreamSerialization};
-  early_start.val.programmaticStreamSerializationAllowed = 1;
-
-  cudaLaunchConfig_t config = {};
-  config.gridDim = grid;
-  config.blockDim = dim3(threads);
-  config.dynamicSmemBytes = shared_bytes;
-  config.stream = stream;
-  config.attrs = &early_start;
-  config.numAttrs = __CUDA_ARCH_LIST__ >= 900;
-  return cudaLaunchKernelEx(&config, kernel, p);
-}
-
-inline cudaError_t launch_attention(const Attention& a, Params p, int partitions,
-                                    cudaStream_t stream) {
+inline cudaError_t launch_attention(const Attention& a, Params p, int partitions, int64_t stream) {
   cudaError_t error =
       cudaFuncSetAttribute(a.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, a.shared_bytes);
   if (error == cudaSuccess && a.prepare != nullptr) error = a.prepare(p);

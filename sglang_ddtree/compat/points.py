@@ -259,6 +259,12 @@ POINTS = (
     *_at("speculative.eagle_info.EagleVerifyInput", set="draft_token"),
     *_at("speculative.eagle_utils", _UNTIL_0_5, hook="verify_tree_greedy_func"),
     *_at("speculative.eagle_utils", _SINCE_1_0, hook="eagle_sample"),
+    # Experts.
+    *_at(
+        "layers.quantization.compressed_tensors.schemes.compressed_tensors_wNa16_moe"
+        ".CompressedTensorsWNA16MoE",
+        hook="apply_weights",
+    ),
     # All-reduce.
     *_at(
         "distributed.parallel_state.GroupCoordinator",

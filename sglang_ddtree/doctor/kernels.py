@@ -10,8 +10,10 @@ from sglang_ddtree.doctor.findings import Finding, failed, ok, skipped
 from sglang_ddtree.doctor.hardware import NO_GPU
 from sglang_ddtree.launch.gpus import gpu_count
 from sglang_ddtree.measure.contenders import OURS, TRITON, measure
+from sglang_ddtree.measure.expert_problem import ExpertProblem, ExpertShape
 from sglang_ddtree.measure.problem import Problem, Shape
 from sglang_ddtree.measure.timing import Roofline
+from sglang_ddtree.ops.experts import MOST_ERROR
 
 _SHAPES = [Shape(1, 8, nodes, 32_768) for nodes in (1, 9, 33)]
 _IS_WRONG = (
@@ -66,3 +68,21 @@ def trees() -> Iterator[Finding]:
         yield ok("tree kernels", "they agree with the references")
     else:
         yield failed("tree kernels", "they disagree with the references", _IS_WRONG)
+
+
+def experts() -> Iterator[Finding]:
+    if gpu_count() == 0:
+        yield skipped("expert kernel", NO_GPU)
+        return
+    for tokens in (1, 8):
+        yield judge_experts(tokens, ExpertProblem(ExpertShape(tokens)).compare())
+
+
+def judge_experts(tokens: int, found: dict[str, dict[str, float]]) -> Finding:
+    """Being slower is no fault, since a server then keeps Marlin."""
+    name, ours, marlin = f"expert kernel, width {tokens}", found["ddtree"], found["marlin"]
+    speed = f"{ours['us']:.0f} us a layer, {marlin['us'] / ours['us']:.2f}x Marlin's speed"
+    summary = f"{speed}, error {ours['error']:.0e} against its {marlin['error']:.0e}"
+    if ours["error"] <= MOST_ERROR:
+        return ok(name, summary, found)
+    return failed(name, summary, "Report this with `doctor --json`. Use --ddtree-moe off.", found)

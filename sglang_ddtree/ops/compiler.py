@@ -18,7 +18,7 @@ from filelock import FileLock
 
 from sglang_ddtree import paths
 
-VERIFY, TREE, DEFRAG = FAMILIES = ("verify", "tree", "defrag")
+VERIFY, TREE, DEFRAG, MOE = FAMILIES = ("verify", "tree", "defrag", "moe")
 OLDEST_ARCH = 80
 WGMMA_ARCH = 90  # no earlier or later GPU has those instructions
 _FLAGS = [

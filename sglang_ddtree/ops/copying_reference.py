@@ -2,6 +2,7 @@
 CPU path. The constants are those of kernels/tree/match.cuh, chances.cuh and graft.cuh."""
 
 import math
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,8 +15,8 @@ _LONGEST_MATCH, _BRANCHES, _SIDE_DEPTH, _RIVAL_LEAD = 64, 4, 16, 3
 _DRAFT_EDGES = (0.03, 0.1, 0.2, 0.4, 0.6, 0.8, 0.95)
 _MATCH_EDGES = (1, 2, 3, 4, 6, 10, 20, 48)
 _DEPTH_EDGES = (2, 3, 8)
-_BINS = (3, len(_DRAFT_EDGES) + 2, len(_MATCH_EDGES) + 1, len(_DEPTH_EDGES) + 1, 2)
-CELLS = math.prod(_BINS)
+_GROUP_CELLS = 1 + (len(_DRAFT_EDGES) + 1) * (len(_DEPTH_EDGES) + 1)
+CELLS = 3 * 2 * (len(_MATCH_EDGES) + 1) * 2 * _GROUP_CELLS
 _ONE, _MEMORY, _HIGHEST_CHANCE = 2**12, 2**23, 0.999
 _COST_UNITS, _DEAD = 4096, 2**20
 
@@ -62,10 +63,21 @@ def _offers(text: np.ndarray, drafted: list[tuple[int, int, float]], budget: int
     return offers
 
 
-def _chance(prior: float, nodes: int, promised: int, came: int) -> float:
-    hit = prior * (came + _ONE / 2) / (promised + _ONE / 2)
-    miss = (1 - prior) * (nodes - came + _ONE / 2) / (nodes - promised + _ONE / 2)
-    return min(hit / (hit + miss), _HIGHEST_CHANCE)
+def _chance(prior: float, counts: np.ndarray, cell: int) -> float:
+    hit = miss = 1.0
+    for own, weight in ((cell - cell % _GROUP_CELLS, _ONE / 2), (cell, 2 * _ONE)):
+        nodes, promised, came = counts[own].tolist()
+        hit = (came + weight * hit) / (promised + weight)
+        miss = (nodes - came + weight * miss) / (nodes - promised + weight)
+    return min(prior * hit / (prior * hit + (1 - prior) * miss), _HIGHEST_CHANCE)
+
+
+def _cell(offer: _Offer, heat: int, longest: int) -> int:
+    kind = heat * 2 + (offer.drafted is not None)
+    kind = kind * (len(_MATCH_EDGES) + 1) + bisect_right(_MATCH_EDGES, offer.match)
+    group = kind * 2 + (longest >= offer.match + _RIVAL_LEAD)
+    within = bisect_left(_DRAFT_EDGES, offer.drafted or 0) * (len(_DEPTH_EDGES) + 1)
+    return group * _GROUP_CELLS + 1 + within + bisect_right(_DEPTH_EDGES, offer.depth)
 
 
 def _price(offers: list[_Offer], heat: int, counts: np.ndarray) -> None:
@@ -80,20 +92,8 @@ def _price(offers: list[_Offer], heat: int, counts: np.ndarray) -> None:
             offer.match / (offer.match + 3) * (3 / (longest + 3) if longest > offer.match else 1)
         )
         prior = copied if drafted is None else 1 - (1 - drafted) * (1 - copied / 2)
-        prior, cell = min(prior, _HIGHEST_CHANCE), 0
-        for bins, index in zip(
-            _BINS,
-            (
-                heat,
-                0 if drafted is None else 1 + sum(drafted > edge for edge in _DRAFT_EDGES),
-                sum(offer.match >= edge for edge in _MATCH_EDGES),
-                sum(offer.depth >= edge for edge in _DEPTH_EDGES),
-                longest >= offer.match + _RIVAL_LEAD,
-            ),
-            strict=True,
-        ):
-            cell = cell * bins + index
-        chance = _chance(prior, *counts[cell].tolist())
+        prior, cell = min(prior, _HIGHEST_CHANCE), _cell(offer, heat, longest)
+        chance = _chance(prior, counts, cell)
         cost = int(-math.log(chance) * _COST_UNITS + 0.5) if chance else _DEAD
         offer.path_cost, offer.promise = offer.parent.path_cost + cost, (cell, round(prior * _ONE))
 
@@ -137,5 +137,7 @@ def learn(
     judged &= depths <= path.shape[1]
     came = (emitted.gather(1, places) == tokens).int() * _ONE
     outcomes = torch.stack([torch.full_like(came, _ONE), promises[..., 1], came], dim=-1)
-    counts.index_add_(0, promises[..., 0][judged], outcomes[judged])
+    cells = promises[..., 0][judged]
+    for own in (cells - cells % _GROUP_CELLS, cells):
+        counts.index_add_(0, own, outcomes[judged])
     counts[counts[:, 0] > _MEMORY] //= 2

@@ -10,12 +10,15 @@ from sglang_ddtree.compat import hooks
 from sglang_ddtree.launch import rendezvous
 from sglang_ddtree.names import (
     ALGORITHM,
+    BACKEND,
     BUDGET_FLAG,
     COPY_FLAG,
     DEFRAG_FLAG,
     GOVERNOR_FLAG,
     MAX_BATCH_FLAG,
+    MOE_FLAG,
     STARTED_BY_SERVE,
+    names_us,
 )
 from sglang_ddtree.settings.ladder import DEFAULT_MAX_BATCH
 from sglang_ddtree.settings.options import Options
@@ -32,6 +35,7 @@ _SWITCHES = {
     GOVERNOR_FLAG: "auto narrows speculation, or switches it off, whenever that measures faster.",
     DEFRAG_FLAG: "auto keeps each request's KV slots in long runs.",
     COPY_FLAG: "DDTREE only. auto also drafts by copying from the request's own text.",
+    MOE_FLAG: "auto runs INT4 experts on our kernel, at the sizes where it beats Marlin.",
 }
 
 
@@ -80,11 +84,15 @@ def _read(
     algorithm = (parsed.speculative_algorithm or "").upper()
     if given.get("ddtree_copy") == "auto" and algorithm != ALGORITHM:
         _unused(COPY_FLAG, f"--speculative-algorithm {ALGORITHM}", is_overridden=bool(algorithm))
+    if given.get("ddtree_moe") == "auto" and not names_us(map(str, [algorithm, *given.values()])):
+        is_overridden = parsed.attention_backend is not None
+        _unused(MOE_FLAG, f"--attention-backend {BACKEND}", is_overridden)
     options = Options(
         governor=governor == "auto",
         governor_max_batch=DEFAULT_MAX_BATCH if max_batch is None else max_batch,
         defrag=given.get("ddtree_defrag") == "auto",
         copy=given.get("ddtree_copy") != "off",
+        moe=given.get("ddtree_moe") == "auto",
     )
     server_args = original(cls, _with_budget_as_width(parsed))
     return server_args if options == Options() else options.attach(server_args)

@@ -23,6 +23,7 @@ class Options:
     governor_max_batch: int = DEFAULT_MAX_BATCH
     defrag: bool = False
     copy: bool = True  # under DDTREE
+    moe: bool = False
 
     def attach(self, server_args: "ServerArgs") -> "ServerArgs":
         """Gives these options to the arguments, and returns those for `sglang.Engine`."""

@@ -3,7 +3,6 @@
 Only grammars wait for anything on the host.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -19,7 +18,7 @@ from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 from sglang_ddtree import ops
 from sglang_ddtree.compat.installed import sglang_api
 from sglang_ddtree.compat.kv_pools import attention_layers
-from sglang_ddtree.ops import device
+from sglang_ddtree.ops import device, sizing
 from sglang_ddtree.settings.options import options_of
 from sglang_ddtree.settings.refusals import Part, refuse
 from sglang_ddtree.speculation import sampling, verify
@@ -104,14 +103,15 @@ class DDTreeWorker:
         width: int,
         on_publish: Callable[[torch.Tensor], None] | None,
         grammar_barrier: Callable[[], None] | None,
-    ) -> tuple[GenerationBatchResult, ops.Tree, ops.Accepted]:
-        """Verifies the first `width` nodes of the drafted trees, and returns those whole."""
+        node_cost: float | None = None,
+    ) -> tuple[GenerationBatchResult, sizing.Sized, ops.Accepted]:
+        """Verifies the first `width` nodes of the drafted trees, or those of them that pay."""
         block = self._source.block_size
         run = block if self._source.max_depth < block else width
         window = Window.of(batch, self.offsets, block, width, run)
         rows = self._committer.node_rows(batch, window)
-        drafted = self._source.draft_trees(batch, window)
-        tree = _first_nodes(drafted, width, run - 1)
+        sized = sizing.cut(self._source.draft_trees(batch, window), width, run - 1, node_cost)
+        tree = sized.tree
         # Ahead of the verify pass in the stream, so that the grammars work while it runs.
         host_tree = HostTree(tree.parents, tree.tokens) if batch.has_grammar else None
         positions = window.prefix_lens.unsqueeze(1) + tree.depths
@@ -139,6 +139,7 @@ class DDTreeWorker:
             logits_output=output,
             next_token_ids=accepted.tokens.view(-1),
             accept_lens=accepted.lengths,
+            cap_lens=sized.sizes,
             new_seq_lens=new_lens,
             next_draft_input=make_draft_input_v2(
                 bonus_tokens=accepted.bonus, new_seq_lens=new_lens
@@ -147,19 +148,11 @@ class DDTreeWorker:
             speculative_num_draft_tokens=width,
             speculative_output_stride=run,
         )
-        return result, drafted, accepted
+        return result, sized, accepted
 
     def pick(self, batch: "ScheduleBatch", logits: torch.Tensor) -> torch.Tensor:
         sglang_api.add_logit_bias(batch.sampling_info, logits)
         return sampling.pick_on_all_ranks(self, batch, logits)
-
-
-def _first_nodes(tree: ops.Tree, width: int, max_depth: int) -> ops.Tree:
-    if width == tree.tokens.shape[1]:
-        return dataclasses.replace(tree, max_depth=max_depth)
-    tokens, parents, depths, log_probs = (part[:, :width] for part in tree.tensors[:4])
-    mask = tree.mask[:, :width, :width].contiguous()
-    return ops.Tree(tokens.contiguous(), parents, depths, log_probs, mask, max_depth)
 
 
 def _check_layers(runner: "ModelRunner") -> None:

@@ -99,7 +99,7 @@ def test_a_family_includes_only_what_its_fingerprint_covers():
     [
         ("verify/mma/loader.cuh", ["verify"]),
         ("tree/move.cuh", ["tree"]),
-        ("binding.cuh", ["verify", "tree", "defrag"]),
+        ("binding.cuh", [*compiler.FAMILIES]),
     ],
 )
 def test_a_change_rebuilds_only_the_families_that_can_see_it(

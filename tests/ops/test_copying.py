@@ -118,3 +118,13 @@ def test_each_temperature_learns_its_own_chances(device):
         picks = [[3 if rng.random() < chance else 9, 9] for chance in (0.9, 0.1)]
         copier.learn(grafted, ops.accept_tree(grafted.tree, torch.tensor(picks, device=device)))
     assert grafted.tree.log_probs[:, 1].exp().tolist() == pytest.approx([0.9, 0.1], abs=0.05)
+
+
+def test_what_one_depth_has_learned_holds_for_another_until_that_has_its_own(device):
+    texts = [[*range(100), *range(60)]]
+    copier, rows, ends = copier_of(texts, device)
+    for _ in range(20):
+        grafted = copier.graft(rows, ends, roots_of(texts, device), 2)
+        copier.learn(grafted, ops.accept_tree(grafted.tree, grafted.tree.tokens * 0))
+    chances = copier.graft(rows, ends, roots_of(texts, device), 3).tree.log_probs[0].diff().exp()
+    assert chances[0] < 0.05 and chances[1] < 0.1  # each began at 0.95

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from sglang_ddtree import ops
-from sglang_ddtree.ops import compiler, device, slot_lists
+from sglang_ddtree.measure import expert_problem
+from sglang_ddtree.ops import compiler, device, experts, sizing, slot_lists
 from sglang_ddtree.ops import plan as planning
 from sglang_ddtree.ops.kv_move import KvLayers
 from tests.support.cases import make_case
@@ -99,7 +100,7 @@ def test_refusals_that_only_apply_on_a_gpu():
 
 def sanitizer_workload():
     """Every variant and row-group count, with split, whole and chained pieces and a full ring.
-    Then the tree and defragmentation kernels."""
+    Then the tree, defragmentation and expert kernels."""
     variants = [(None, False), (0.25, False)]
     if device.gpu(torch.device("cuda", 0)).arch == compiler.WGMMA_ARCH:
         variants.append((None, True))
@@ -125,6 +126,13 @@ def sanitizer_workload():
         )
         table = np.array([slot_lists.row_for(row, 3) for row in slots])
         slot_lists.renumber(table, slot_lists.read_pages(table, slots.device))
+        sizing.cut(tree, budget, 7, node_cost=0.01)
+    where = torch.device("cuda", 0)
+    layer, scratch = expert_problem.random_experts(24, 448, 192, where), experts.Workspace(where)
+    for tokens in (1, 9, 40):
+        x, ids, weights = expert_problem.random_routes(tokens, 448, 24, 8, where)
+        ids[:, 1], ids[:, 2], ids[0, 3] = -1, ids[:, 0], 24
+        experts.apply(layer, x, ids, weights, scratch)
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")

@@ -138,4 +138,6 @@ def test_sglangs_own_dspark_layout_counts_the_rows_that_draft(resolve, tmp_path)
 )
 def test_a_dspark_drafter_that_cannot_serve_is_refused(resolve, tmp_path, changes, cause):
     with pytest.raises(UnsupportedError, match=cause):
-        _resolve_drafter(resolve, tmp_path, drafters.speculators_config("DSpark", **_MARKOV | changes))
+        _resolve_drafter(
+            resolve, tmp_path, drafters.speculators_config("DSpark", **_MARKOV | changes)
+        )

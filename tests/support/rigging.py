@@ -24,6 +24,7 @@ SLOW_RANK = {"RIGGING_SLOW_RANK": "True"}
 OLD_KIMI = {"RIGGING_OLD_KIMI": "True"}  # as before SGLang let a drafter into Kimi's wrapper
 
 _replayed = 0
+_idle = {"nodes": 0, "gaps": 0}
 _mixed = {"penalised": 0, "others": 0}
 
 
@@ -64,6 +65,9 @@ def register():
     def rig_governor(original, ladder):
         original(ladder)
         hooks.wrap(f"{governor}.governor.Governor._choose", _dictate_widths)
+        hooks.wrap(f"{governor}.governor.Governor._choose_node_cost", _dictate_node_cost)
+        hooks.wrap("sglang_ddtree.speculation.worker.DDTreeWorker.pick", _compare_idle_nodes)
+        hooks.show_in_server_info("idle", lambda: {key: float(x) for key, x in _idle.items()})
         hooks.wrap(f"{governor}.policy.Policy.observe", _skew_timings)
         hooks.wrap("sglang_ddtree.speculation.steps.replay.DecodeReplay.step", _count_replays)
         hooks.wrap(f"{governor}.governor.Governor.forward", _count_mixed_steps)
@@ -183,6 +187,23 @@ def _dictate_widths(original, governor, batch, load):
         request.rigged_steps = getattr(request, "rigged_steps", -1) + 1
         return widths[request.rigged_steps % len(widths)], reason
     return width, reason
+
+
+def _dictate_node_cost(original, governor, batch):
+    for *_, cost in _asking_for("node_cost", batch):
+        return cost
+    return original(governor, batch)
+
+
+def _compare_idle_nodes(original, worker, batch, logits):
+    """How many nodes stood at their root's position, and how far their logits lay from its."""
+    if any(_asking_for("watch_idle", batch)):
+        positions = batch.spec_info.positions.view(logits.shape[:2])
+        is_idle = positions[:, 1:] == positions[:, :1]
+        gaps = (logits[:, 1:] - logits[:, :1]).abs().amax(-1) * is_idle
+        _idle["nodes"] = _idle["nodes"] + is_idle.sum()
+        _idle["gaps"] = _idle["gaps"] + gaps.sum()
+    return original(worker, batch, logits)
 
 
 def _count_replays(original, *args):

@@ -305,7 +305,7 @@ SETUPS = {
     ),
     "ddtree-expert-parallel": Setup(
         "demo-ddtree",
-        "--ep-size 2 --speculative-ddtree-budget 6 --cuda-graph-bs-decode 4",
+        "--ep-size 2 --speculative-ddtree-budget 6 --cuda-graph-bs-decode 4 --ddtree-moe auto",
         1.8,
         write_model=models.write_sparse_target,
         env={} if ON_GPU else faults.TORCH_EXPERTS,
@@ -469,6 +469,11 @@ SETUPS = {
         least_tokens_per_step=1.5,
     ),
     "kimi-eagle3": _on_two_ranks("eagle3", write_drafter=kimi.write_mla_drafter, needs=None),
+    "kimi-experts": Shipped(
+        "kimi-k2.6-ddtree",
+        f"{Shipped.flags} --ddtree-moe auto",
+        write_drafter=models.write_sliding_drafter,
+    ),
     "kimi-plain": _on_two_ranks("plain"),
     # Eight ranks take a sixth of a second for each collective, so it has one graph a width.
     "kimi-eight-ranks": ShippedOnStandIn(

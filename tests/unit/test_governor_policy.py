@@ -13,7 +13,8 @@ import pytest
 from sglang_ddtree.settings.ladder import AUTO, OFF, Ladder
 from sglang_ddtree.speculation.governor.acceptance import Acceptance
 from sglang_ddtree.speculation.governor.costs import Load
-from sglang_ddtree.speculation.governor.policy import Policy, Reason, Sample
+from sglang_ddtree.speculation.governor.policy import Policy, Reason
+from sglang_ddtree.speculation.governor.samples import Sample
 
 TREE = Ladder.up_to(33, can_narrow=True, max_batch=128)
 CHAIN = Ladder.up_to(8, can_narrow=False, max_batch=128)

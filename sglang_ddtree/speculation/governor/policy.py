@@ -1,7 +1,6 @@
 """Which width the next step takes: the one with the most tokens a second, or a probe of another."""
 
 import math
-from dataclasses import dataclass
 from enum import Enum
 
 import numpy as np
@@ -9,6 +8,8 @@ import numpy as np
 from sglang_ddtree.settings.ladder import AUTO, Ladder
 from sglang_ddtree.speculation.governor.acceptance import Acceptance
 from sglang_ddtree.speculation.governor.costs import LEAST_RUN_SECONDS, Belief, Load, Run, StepCosts
+from sglang_ddtree.speculation.governor.node_cost import NodeCost
+from sglang_ddtree.speculation.governor.samples import Sample
 
 _THINK_EVERY_SECONDS = 0.05
 _STAY_SECONDS = 0.5
@@ -33,22 +34,12 @@ class Reason(Enum):
     BATCH_LIMIT = "batch_limit"
 
 
-@dataclass(frozen=True)
-class Sample:
-    """A finished step. The arrays are those of `Acceptance.learn`; off has none."""
-
-    width: int
-    load: Load
-    seconds: float
-    accepted: np.ndarray | None = None
-    promised: np.ndarray | None = None
-
-
 class Policy:
     """Times count from its start. Samples may arrive a few steps late."""
 
     def __init__(self, ladder: Ladder) -> None:
         self.ladder = ladder
+        self.node_cost = NodeCost(ladder.widths)
         self.forced = AUTO
         self.probes = 0
         self._rung_of = {width: rung for rung, width in enumerate(ladder.widths)}
@@ -74,7 +65,10 @@ class Policy:
             self._baseline = run if run.is_long_enough else None
             run = Run(sample.width, sample.load)
         self._run = run
-        run.seconds.append(sample.seconds)
+        seconds = sample.seconds
+        if sample.sizes is not None:
+            seconds = self.node_cost.observe(sample.width, sample.sizes, seconds)
+        run.seconds.append(seconds)
         if self._baseline is not None and run.is_long_enough:
             self._compare(now, self._baseline, run)
             self._baseline = None

@@ -7,7 +7,8 @@ import time
 from typing import Any
 
 from sglang_ddtree.compat.metrics import counter, gauge
-from sglang_ddtree.speculation.governor.policy import Policy, Reason, Sample
+from sglang_ddtree.speculation.governor.policy import Policy, Reason
+from sglang_ddtree.speculation.governor.samples import Sample
 
 logger = logging.getLogger(__name__)
 
@@ -98,6 +99,7 @@ class Report:
             "switches": self._switches,
             "seconds_since_switch": time.monotonic() - self._switched_at,
             "verified": copy.deepcopy(self._verified),
+            "node_cost": self._policy.node_cost.share,
             "probes": self._policy.probes,
             "seconds": {str(width): seconds for width, seconds in self._seconds.items()},
         }

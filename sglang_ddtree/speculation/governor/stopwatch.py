@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from sglang_ddtree.compat.installed import sglang_api
 from sglang_ddtree.settings.ladder import Ladder
 from sglang_ddtree.speculation.governor.costs import Load
-from sglang_ddtree.speculation.governor.policy import Sample
+from sglang_ddtree.speculation.governor.samples import Sample, sample_of
 from sglang_ddtree.speculation.steps import Evidence
 
 
@@ -36,6 +35,7 @@ class _Lap:
     width: int
     load: Load
     evidence: Evidence
+    is_sized: bool
 
 
 class Stopwatch:
@@ -50,28 +50,15 @@ class Stopwatch:
         self._last_end = torch.cuda.Event(enable_timing=True) if self._on_gpu else _HostEvent()
         self._last_end.record()
 
-    def end_step(self, width: int, load: Load, evidence: Evidence) -> None:
+    def end_step(self, width: int, load: Load, evidence: Evidence, is_sized: bool) -> None:
         copy = sglang_api.async_d2h if self._on_gpu else torch.clone
         start, on_host = self._last_end, tuple(map(copy, evidence))
         self.end_pass()
         if start is not None:
-            self._laps.append(_Lap(start, self._last_end, width, load, on_host))
+            self._laps.append(_Lap(start, self._last_end, width, load, on_host, is_sized))
 
     def finished(self) -> Iterator[Sample]:
         while self._laps and self._laps[0].end.query():
             lap = self._laps.popleft()
             seconds = max(lap.start.elapsed_time(lap.end), 1e-3) / 1e3
-            yield Sample(lap.width, lap.load, seconds, *self._by_band(lap))
-
-    def _by_band(self, lap: _Lap) -> tuple[np.ndarray, ...]:
-        match [tensor.numpy() for tensor in lap.evidence]:
-            case [lengths]:
-                return np.array([lengths.sum() - len(lengths)]), np.array([len(lengths)])
-            case [path, log_probs]:
-                starts = self._widths[:-1]
-                accepted = np.add.reduceat(
-                    np.bincount(path[path > 0], minlength=self._widths[-1]), starts
-                )
-                promised = np.add.reduceat(np.nan_to_num(np.exp(log_probs).sum(0)), starts)
-                return accepted[: self._widths.index(lap.width)], promised
-        return ()
+            yield sample_of(self._widths, lap.width, lap.load, seconds, lap.evidence, lap.is_sized)

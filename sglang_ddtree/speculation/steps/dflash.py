@@ -137,8 +137,9 @@ class TreeSteps(DFlashSteps):
 
     def speculate(self, batch: "ScheduleBatch", width: int, **options: Any) -> tuple[Any, Evidence]:
         callbacks = options.get("on_publish"), options.get("grammar_barrier")
-        result, drafted, accepted = self._worker.step(batch, width, *callbacks)
-        return result, (accepted.path, drafted.log_probs)
+        step = self._worker.step(batch, width, *callbacks, options.get("node_cost"))
+        result, sized, accepted = step
+        return result, (accepted.path, sized.log_probs)
 
     def _check(self, worker: Any) -> None:
         if isinstance(worker.drafter, DFlashSource):

@@ -87,6 +87,14 @@ inline bool __any_sync(unsigned mask, bool holds) {
   return simulation::reduce(mask, holds, std::logical_or<int>());
 }
 
+inline unsigned __ballot_sync(unsigned mask, bool holds) {
+  return simulation::reduce(mask, unsigned{holds} << simulation::lane(), std::bit_or<int>());
+}
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+
+inline void __threadfence() {}  // blocks run one after another
+inline float __ldcg(const float* global) { return *global; }
+
 inline int atomicAdd(int* cell, int value) { return (*cell += value) - value; }
 inline void atomicMax(int* cell, int value) { *cell = std::max(*cell, value); }
 inline void atomicMin(int* cell, int value) { *cell = std::min(*cell, value); }

@@ -1,0 +1,40 @@
+// What the kernels for INT4 experts agree on. docs/experts.md explains the design.
+#pragma once
+
+#include <cstdint>
+
+#include "../numbers.cuh"
+#include "../ptx.cuh"
+
+namespace ddtree::moe {
+
+// A route is one of a token's choices, numbered token * top_k + choice.
+constexpr int kMaxRoutes = 320;
+constexpr int kJobRoutes = 8;      // an MMA's columns
+constexpr int kGroupDims = 32;     // inputs that share a scale
+constexpr int kChunkColumns = 64;  // outputs whose weights for 16 inputs are one load of a warp
+
+// One projection of all experts, as Marlin repacks it.
+struct Projection {
+  const uint4* words;   // [experts, inputs / 16, outputs / 64, 32 lanes]
+  const uint4* scales;  // [experts, inputs / 32, outputs / 64, 8 rows of an MMA]
+  int groups, chunks;
+};
+
+// A job's gate and up values in one chunk of each.
+using GateUp = float[kJobRoutes][2 * kChunkColumns];
+
+struct Params {
+  const uint32_t* x;  // [tokens, hidden] in bf16
+  Indices ids;        // [routes]
+  const float* weights;
+  Projection gate_up, down;
+  int experts, tokens, top_k;
+  float scale;
+  bf16* activations;  // [routes, intermediate]
+  GateUp* partials;   // [2 * blocks]
+  int* arrivals;      // [blocks], zero between launches
+  bf16* out;          // [tokens, hidden]
+};
+
+}  // namespace ddtree::moe
