@@ -1,4 +1,4 @@
-"""Check, time and profile candidate verify kernels against kernels/, and promote one that wins."""
+"""Check, time and profile candidate kernels against kernels/, and promote one that wins."""
 
 import argparse
 import contextlib
@@ -20,13 +20,11 @@ import torch
 
 from bench.lib import machine
 from bench.lib.contest_rules import AIMS, AWKWARD, Candidate, Comparison
+from bench.lib.contest_trials import Trial, trial_of
 from sglang_ddtree import paths
 from sglang_ddtree.cli import build
 from sglang_ddtree.errors import CommandError
-from sglang_ddtree.measure.contenders import MAX_ERROR, calls_of, error_of, our_layer
-from sglang_ddtree.measure.problem import Problem
 from sglang_ddtree.ops import compiler, device
-from sglang_ddtree.ops.timing import Replay
 from sglang_ddtree.ops.tuning import MMA, WGMMA
 
 FORMAT_VERSION = 1
@@ -60,12 +58,12 @@ def build_fault(sources: Path, archs: set[int]) -> str | None:
     return f"it spills, or takes too much shared memory, in {'; '.join(unfit)}" if unfit else None
 
 
-def _check(problem: Problem, sources: Path, path: str, faults: dict[Path, str]) -> bool:
+def _check(trial: Trial, sources: Path, path: str, faults: dict[Path, str]) -> bool:
     if sources not in faults:
         with _running(sources, path):
-            error = error_of(our_layer(problem), problem)
-        if not error < MAX_ERROR:
-            faults[sources] = f"it is wrong on {path}: an error of {error:.1e} at {problem.shape}"
+            error = trial.error_of(trial.kernel())
+        if not error < trial.most_error:
+            faults[sources] = f"it is wrong on {path}: an error of {error:.1e} at {trial.shape}"
     return sources not in faults
 
 
@@ -73,13 +71,13 @@ def _time(aim: str, entrants: list[Path], faults: dict[Path, str]) -> list[Times
     """Entrants take turns within each round, so that a drifting clock favours none."""
     times: list[Times] = [[] for _ in entrants]
     for shape in AIMS[aim].rows:
-        problem, replays = Problem(shape), []
+        trial, replays = trial_of(shape), []
         for sources, own in zip(entrants, times, strict=True):
-            if _check(problem, sources, AIMS[aim].path, faults):
+            if _check(trial, sources, AIMS[aim].path, faults):
                 with _running(sources, AIMS[aim].path):
-                    layer = our_layer(problem)  # it holds the plan that the graph reads
+                    kernel = trial.kernel()
                     own.append([])
-                    replays.append((own[-1], Replay(calls_of(layer, problem)), layer))
+                    replays.append((own[-1], trial.replay(kernel), kernel))
         for turn in range(_ROUNDS):
             for rounds, replay, _ in replays[:: -1 if turn % 2 else 1]:
                 rounds.append(replay.microseconds_each())
@@ -103,10 +101,10 @@ def _judge(candidates: list[Candidate], run: str, out: Path) -> list[dict[str, A
     with ThreadPoolExecutor() as pool:
         found = pool.map(lambda folder: build_fault(folder, archs), folders)
     faults = {folder: fault for folder, fault in zip(folders, found, strict=True) if fault}
-    for problem in map(Problem, AWKWARD):
+    for trial in map(trial_of, AWKWARD):
         for path in (MMA, WGMMA) if _arch() == compiler.WGMMA_ARCH else (MMA,):
             for folder in folders:
-                _check(problem, folder, path, faults)
+                _check(trial, folder, path, faults)
 
     times: dict[Path, Times] = {folder: [] for folder in folders}
     bests: dict[str, list[Times]] = {}
@@ -137,10 +135,10 @@ def _judge(candidates: list[Candidate], run: str, out: Path) -> list[dict[str, A
 
 def _launch_for_profile(candidates: list[Candidate]) -> None:
     for aim in _aims_of(candidates):
-        problem = Problem(AIMS[aim].rows[0])
+        trial = trial_of(AIMS[aim].rows[0])
         for folder in (paths.KERNELS, *(one.folder for one in candidates if aim in one.aims)):
             with _running(folder, AIMS[aim].path), torch.cuda.nvtx.range(f"{aim} {folder.name}"):
-                our_layer(problem)(problem.pools[0])
+                trial.error_of(trial.kernel())
     torch.cuda.synchronize()
 
 
@@ -149,7 +147,7 @@ def _profile(ncu: str, folders: list[Path], report: Path) -> None:
         "--nvtx",
         "--warp-sampling-interval=2",
         "--clock-control=none",
-        "--kernel-name=regex:ddtree_(verify|combine)",
+        "--kernel-name=regex:ddtree_(verify|combine|gate_up|down)",
     ]
     options += [f"--export={report}", *(f"--section={section}" for section in _SECTIONS)]
     command = [ncu, *options, sys.executable, __file__, "--under-profiler", *map(str, folders)]

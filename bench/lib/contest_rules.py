@@ -3,10 +3,13 @@
 import json
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench.lib.contest_trials import Row
 from sglang_ddtree.errors import CommandError
+from sglang_ddtree.measure.expert_problem import GRID, ExpertShape
 from sglang_ddtree.measure.problem import FP8, FP8_ROWS, RAGGED, SCATTERED, Shape
 from sglang_ddtree.ops.tuning import MMA, WGMMA
 
@@ -18,7 +21,7 @@ MOST_LOSS = 0.03  # on any one row
 @dataclass(frozen=True)
 class Aim:
     path: str
-    rows: list[Shape]  # the first is profiled
+    rows: Sequence[Row]  # the first is profiled
 
 
 _LONG = [Shape(1, 8, 33, 200_000), Shape(1, 8, 9, 200_000), Shape(1, 64, 9, 32_768)]
@@ -32,9 +35,10 @@ AIMS = {
     "wgmma-scattered": Aim(WGMMA, [Shape(1, 8, nodes, 200_000, SCATTERED) for nodes in (33, 9)]),
     "wgmma-memory": Aim(WGMMA, [Shape(1, 8, 9, 200_000), Shape(16, 8, 9, 8192)]),
     "wgmma-short": Aim(WGMMA, _SHORT),
+    "experts": Aim(MMA, sorted(GRID, key=lambda shape: shape.tokens != 8)),
 }
 # Checked and not timed: partial tiles of rows and keys, and partitions of several requests.
-AWKWARD = [
+AWKWARD: list[Row] = [
     Shape(3, 3, 7, 130),
     Shape(1, 8, 1, 1),
     Shape(200, 8, 9, 37),
@@ -44,6 +48,8 @@ AWKWARD = [
     Shape(1, 3, 3, 40_000),
     Shape(7, 8, 1, 700, FP8),
     Shape(3, 5, 17, 2000, FP8),
+    ExpertShape(3),
+    ExpertShape(40, is_shared=True),
 ]
 
 

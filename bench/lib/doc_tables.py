@@ -139,6 +139,16 @@ def _heads(results: Results) -> str:
     return _table(["Head", "Chain from", "Chain", "Tree", "Ratio"], rows)
 
 
+def _sizing(results: Results) -> str:
+    rows = []
+    for load, rates in results["rows"].items():
+        best = max((name for name in rates if name.startswith("width")), key=rates.get)
+        cells = (f"{rates[name]:,.0f}" for name in ("no copying", "copying", "sizing"))
+        rows.append([load, *cells, f"{rates[best]:,.0f}, at {best}"])
+    header = ["Simulated tok/s", "No copying", "Copying", "And sizes", "Best forced width"]
+    return _table(header, rows)
+
+
 def _fp8_loss(figures: Results) -> str:
     rows = (
         [kind, f"{found['gap']:.3f}", f"{found['other_choices']} of {found['tokens']:,}"]
@@ -187,6 +197,8 @@ def tables(results: dict[str, Results]) -> dict[str, str]:
         made["calibration"] = _calibration(calibration)
     if heads := results.get("heads"):
         made["heads"] = _heads(heads)
+    if sizing := results.get("sizing"):
+        made["sizing"] = _sizing(sizing)
     if replay := results.get("replay"):
         made["replay"] = _replay(replay)
     if budgets := results.get("budgets"):

@@ -21,14 +21,14 @@ from sglang_ddtree.speculation.governor.policy import Policy
 from sglang_ddtree.speculation.governor.samples import Sample, sample_of
 
 LADDER = Ladder.up_to(33, can_narrow=True, max_batch=128)
-# The chance that a drafter's first guess at a position holds. As a chain of 8 these give the 4.7 and
-# 2.7 tokens a step that owners of Kimi K2.7-Code report at best and with an empty context.
+# The chance that a drafter's first guess at a position holds. As a chain of 8 these give the 4.7
+# and 2.7 tokens a step that owners of Kimi K2.7-Code report at best and with an empty context.
 FIRST_GUESS = {"Edits": 0.845, "Prose": 0.645}
 _POSITIONS, _RUNNERS_UP = 7, np.array([0.45, 0.2, 0.1])  # their shares of what the first leaves
 _WRONG = 2**20  # and up: tokens that no text has
 
-# Marlin's microseconds a layer at Kimi's shape on an H100, by the tokens that wake experts. The rest
-# is fitted to the 61-layer stand-in at 256 tokens: 5.4, 10.4, 14.4 and 20.9 ms at widths 1 to 33.
+# Marlin's microseconds a layer at Kimi's shape on an H100, by the tokens that wake experts. The
+# rest is fitted to the 61-layer stand-in at 256 tokens: 5.4, 10.4, 14.4 and 20.9 ms by width.
 _MARLIN = {1: 24, 2: 38, 4: 56, 8: 91, 16: 150, 33: 242, 64: 352, 128: 443}
 _LAYERS, _STEP, _DRAFTING, _ROW, _NOISE = 60, 3.9e-3, 0.58e-3, 58e-6, 0.03
 

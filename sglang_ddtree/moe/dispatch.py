@@ -1,4 +1,4 @@
-"""Holds the contest before SGLang sizes its KV pool, and sends the sizes that we win to our kernel."""
+"""Holds the contest before SGLang sizes its KV pool, and gives our kernel the sizes it wins."""
 
 import dataclasses
 import logging

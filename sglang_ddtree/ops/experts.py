@@ -26,8 +26,8 @@ class Projection(NamedTuple):
     def unpacked(self, expert: int) -> torch.Tensor:
         """[K, N] in float32.
 
-        With k = 16 r + 8 p0 + 2 t + p2 and n = 64 c + 16 j + 8 p1 + g, a weight is in row r, in word
-        128 c + 16 g + 4 t + j, at nibble p. Each run of 64 scales is transposed as 8 x 8.
+        With k = 16 r + 8 p0 + 2 t + p2 and n = 64 c + 16 j + 8 p1 + g, a weight is in row r, in
+        word 128 c + 16 g + 4 t + j, at nibble p. Each run of 64 scales is transposed as 8 x 8.
         """
         words, scales = self.words[expert], self.scales[expert].float()
         nibbles = words[..., None] >> torch.arange(0, 32, 4, device=words.device) & 15

@@ -104,3 +104,13 @@ def test_a_wrong_all_reduce_path_fails_with_its_flag():
     }
     (finding,) = allreduce.judge({"plain": [row]})
     assert finding.remedy.endswith("serve with --disable-torch-symm-mem.")
+
+
+def test_a_wrong_expert_kernel_fails_and_a_slow_one_does_not():
+    def judged(error, us):
+        found = {"ddtree": {"error": error, "us": us}, "marlin": {"error": 8e-3, "us": 50}}
+        return kernels.judge_experts(8, found)
+
+    assert judged(3e-3, 100).status == "ok" and "0.50x Marlin" in judged(3e-3, 100).summary
+    assert "--ddtree-moe off" in judged(2e-2, 25).remedy
+    assert judged(float("nan"), 25).status == "failed"

@@ -3,6 +3,8 @@
 Marlin and its repacking need a GPU, so the test packs in Python and multiplies in torch.
 """
 
+import logging
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +19,14 @@ EXPERTS, TOP_K, HIDDEN, INNER = 10, 8, 128, 64
 
 
 @pytest.fixture
-def rig(resolve, monkeypatch):
+def heard(caplog, monkeypatch):
+    """SGLang's parser takes every handler off the root logger."""
+    monkeypatch.setattr(logging.getLogger("sglang_ddtree"), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("sglang_ddtree"), "propagate", False)
+
+
+@pytest.fixture
+def rig(resolve, monkeypatch, heard):
     """Ours seems the faster up to `rig.faster_to` tokens. `rig.calls` counts Marlin's."""
     resolve("")
     from sglang.srt.layers.moe.fused_moe_triton import fused_marlin_moe
@@ -37,6 +46,7 @@ def rig(resolve, monkeypatch):
 
     rig = SimpleNamespace(calls=0, true={}, faster_to=8)
     simulation.run_kernels_on_cpu(monkeypatch)
+    monkeypatch.setitem(sys.modules, "sgl_kernel.scalar_type", SimpleNamespace(ScalarType=object))
     monkeypatch.setattr(fused_marlin_moe, "fused_marlin_moe", marlin)
     monkeypatch.setattr(contest, "Replay", replay)
     return rig
@@ -130,7 +140,7 @@ def test_so_do_those_under_lora(rig):
     assert choose([make_layer(rig)], has_lora=True).report()["reason"] == "of LoRA"
 
 
-def test_the_flag_needs_our_backend(resolve, caplog):
+def test_the_flag_needs_our_backend(resolve, caplog, heard):
     resolve("--ddtree-moe auto")
     assert options_of(resolve.server_args).moe
     with pytest.raises(UnsupportedError, match="--ddtree-moe needs --attention-backend ddtree"):

@@ -110,7 +110,7 @@ class Governor:
 
 
 def _has_dear_nodes(worker: Any) -> bool:
-    """Whether an idle node saves anything, and the trees' chances are learned and so can say which."""
+    """Whether an idle node saves anything, and learned chances can say which should idle."""
     layers = worker.model_runner.model.modules()
     return worker.copier is not None and any(isinstance(layer, FusedMoE) for layer in layers)
 

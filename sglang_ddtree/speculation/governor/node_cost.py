@@ -42,7 +42,7 @@ class _Fit:
 
 
 class NodeCost:
-    """A size counts a request's nodes that pay, with the root, whether or not the width holds them."""
+    """A size counts a request's nodes that pay, with the root, even those past the width."""
 
     def __init__(self, widths: tuple[int, ...]) -> None:
         self._widths = np.array(widths)
