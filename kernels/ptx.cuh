@@ -11,6 +11,8 @@ namespace ddtree::ptx {
 
 constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
+// sm_120's limit for a block. Every architecture is held to it, so all run the same tiles.
+constexpr int kSharedLimit = 101376;
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -45,6 +47,16 @@ __device__ __forceinline__ void copy_async(void* target, const void* source, boo
 
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+__device__ __forceinline__ void end_copy_group() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// For all of this thread's groups but the latest `kPending`.
+template <int kPending>
+__device__ __forceinline__ void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // The compiler would split a store whose words come from selections.

@@ -1,10 +1,8 @@
 // Host-side launches. They allocate nothing and never wait, so a CUDA graph can capture them.
 #pragma once
 
-#include "../binding.cuh"
-#include "combine.cuh"
+#include "../split/launch.cuh"
 #include "mma/attend.cuh"
-#include "plan.cuh"
 
 #if __CUDA_ARCH_LIST__ == 900
 #define DDTREE_HAS_WGMMA
@@ -18,7 +16,8 @@ using Kernel = void (*)(Params);
 
 // An attention kernel, and what the host must know to plan for it and launch it.
 struct Attention {
-  Kernel kernel, combine;
+  Kernel kernel;
+  cudaError_t (*combine)(const split::Params&, int partitions, int64_t stream);
   int block_rows, tile_keys, threads, shared_bytes;
   cudaError_t (*prepare)(Params&) = nullptr;
 };
@@ -28,7 +27,7 @@ template <typename Head, typename Query, typename Stored>
 Attention attention_for(bool on_wgmma) {
   if (!on_wgmma) {
     return {mma::ddtree_verify_attention<Head, Query, Stored>,
-            ddtree_combine<Head, Query>,
+            launch_combine<Head, Query>,
             mma::kBlockRows,
             mma::kTileKeys,
             mma::kAttendThreads,
@@ -37,7 +36,7 @@ Attention attention_for(bool on_wgmma) {
 #ifdef DDTREE_HAS_WGMMA
   if constexpr (std::is_same_v<Head, wgmma::Head> && std::is_same_v<Query, Stored>) {
     return {wgmma::ddtree_verify_wgmma<Query>,
-            ddtree_combine<Head, Query>,
+            launch_combine<Head, Query>,
             wgmma::kBlockRows,
             wgmma::kTileKeys,
             wgmma::kAttendThreads,
@@ -48,11 +47,6 @@ Attention attention_for(bool on_wgmma) {
   return {};
 }
 
-inline cudaError_t launch_plan(const PlanParams& p, cudaStream_t stream) {
-  ddtree_plan<<<1, kPlanThreads, 0, stream>>>(p);
-  return cudaGetLastError();
-}
-
 inline cudaError_t launch_attention(const Attention& a, Params p, int partitions, int64_t stream) {
   cudaError_t error =
       cudaFuncSetAttribute(a.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, a.shared_bytes);
@@ -60,9 +54,7 @@ inline cudaError_t launch_attention(const Attention& a, Params p, int partitions
   if (error != cudaSuccess) return error;
   const dim3 grid(ceil_div(p.rows, a.block_rows), partitions);
   error = launch_early(a.kernel, grid, a.threads, a.shared_bytes, stream, p);
-  if (error != cudaSuccess || partitions == 1) return error;
-  const dim3 boundaries(ceil_div(p.rows, kCombineBlockRows), partitions - 1);
-  return launch_early(a.combine, boundaries, kCombineThreads, 0, stream, p);
+  return error == cudaSuccess ? a.combine(p, partitions, stream) : error;
 }
 
 }  // namespace ddtree::verify

@@ -6,7 +6,7 @@ import torch
 from sglang.srt.models.deepseek_common.attention_backend_handler import AttnForwardMethod
 
 from sglang_ddtree.attention.backend import DDTreeAttnBackend, check_plain_softmax, is_tree_step
-from sglang_ddtree.attention.gqa_drafter import attend_grouped, drafter_obstacle
+from sglang_ddtree.attention.gqa import attend_grouped, layers_obstacle
 from sglang_ddtree.attention.step import Step, kv_scale
 from sglang_ddtree.settings.models import kernel_obstacle
 from sglang_ddtree.settings.refusals import Part, refuse
@@ -21,7 +21,7 @@ class CpuAttnBackend(DDTreeAttnBackend):
     """Also does prefill and GQA layers, since SGLang's kernels for those need a GPU."""
 
     def _check_runner(self, runner: "ModelRunner", layers: list[Any]) -> None:
-        if not runner.is_draft_worker or drafter_obstacle(runner):
+        if not runner.is_draft_worker or layers_obstacle(runner):
             check_plain_softmax(layers)
         self._fits_kernel = kernel_obstacle(runner.model_config) is None
         if not self._fits_kernel and any(kv_scale(layer) != 1.0 for layer in layers):

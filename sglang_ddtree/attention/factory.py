@@ -7,21 +7,23 @@ from typing import TYPE_CHECKING, Any
 from sglang.srt.layers.attention.triton_backend import TritonMultiStepDraftBackend
 from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry
 from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_parallel, get_server_args
 from sglang.srt.speculative.spec_utils import resolve_draft_decode_window
 
 from sglang_ddtree.attention import Backend
 from sglang_ddtree.attention.backend import DDTreeAttnBackend
 from sglang_ddtree.attention.cpu import CpuAttnBackend
 from sglang_ddtree.attention.draft_steps import DraftStepsBackend
-from sglang_ddtree.attention.gqa_drafter import GqaDrafterBackend, drafter_obstacle
+from sglang_ddtree.attention.gqa import GqaBackend, layers_obstacle
 from sglang_ddtree.attention.sharded import CpuShardedBackend, ShardedBackend
 from sglang_ddtree.attention.triton_plain import PlainTritonBackend
 from sglang_ddtree.attention.triton_tree import TritonTreeBackend
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.compat.installed import sglang_api
+from sglang_ddtree.compat.resolution import uses_ddtree
 from sglang_ddtree.names import BACKEND
-from sglang_ddtree.settings.models import kernel_obstacle
+from sglang_ddtree.settings.models import gqa_obstacle, kernel_obstacle
+from sglang_ddtree.settings.options import uses_own_steps
 from sglang_ddtree.settings.refusals import Part, refuse
 
 if TYPE_CHECKING:
@@ -53,18 +55,24 @@ def _backend_class(runner: "ModelRunner") -> type[DDTreeAttnBackend | PlainTrito
         if not runner.is_draft_worker:
             return CpuShardedBackend if runner.device == "cpu" else ShardedBackend
         # Every rank holds the drafter's KV at all positions, but Triton's kernels would shard it.
-        if obstacle := drafter_obstacle(runner):
+        if obstacle := layers_obstacle(runner):
             raise refuse(Part.SHARDS, f"a drafter with {obstacle}", "Use a plain DFlash drafter")
     if runner.device == "cpu":
         return CpuAttnBackend
     if kernel_obstacle(runner.model_config) is None:
         return DDTreeAttnBackend
-    if not runner.is_draft_worker:  # without DDTREE, the arguments have handed it to Triton
+    is_target = not runner.is_draft_worker
+    if is_target and gqa_obstacle(runner.model_config):  # only DDTREE leaves it with us
         return TritonTreeBackend
-    if obstacle := drafter_obstacle(runner):
-        logger.warning("ddtree: the drafter has %s, so its keys are not split.", obstacle)
-        return PlainTritonBackend
-    return GqaDrafterBackend
+    if not (obstacle := layers_obstacle(runner)):
+        return GqaBackend
+    role = "target" if is_target else "drafter"
+    logger.warning("ddtree: the %s has %s, so its keys are not split.", role, obstacle)
+    if is_target and uses_ddtree(get_server_args()):
+        return TritonTreeBackend
+    if is_target and uses_own_steps(get_server_args()):
+        raise refuse(Part.GOVERNOR, f"a target with {obstacle}", "Use DDTREE")
+    return PlainTritonBackend
 
 
 def _install_hooks(runner: "ModelRunner") -> None:
@@ -99,7 +107,7 @@ def _add_draft_backend(
         if not stamps_children:
             return BACKEND, backend_class(runner)
         # Only SGLang's own steps keep a few first tokens beside a window.
-        streams = backend_class is GqaDrafterBackend and any(resolve_draft_decode_window(runner))
+        streams = backend_class is GqaBackend and any(resolve_draft_decode_window(runner))
         if issubclass(backend_class, DDTreeAttnBackend) and not streams:
             return BACKEND, DraftStepsBackend(backend_class, runner, topk, steps)
         return "triton", TritonMultiStepDraftBackend(runner, topk, steps)

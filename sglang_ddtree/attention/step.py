@@ -26,6 +26,7 @@ class Step:
     plan: VerifyPlan | None = None
     branches: int | None = None  # the nodes at each depth, in an EAGLE drafter's steps
     _block_masks: dict[bool, torch.Tensor] = field(default_factory=dict)
+    _gqa_plans: dict[tuple[Any, ...], VerifyPlan | None] = field(default_factory=dict)
 
     @property
     def new_nodes(self) -> int:
@@ -36,8 +37,15 @@ class Step:
         """[B, N, N] for nodes in a row, which see the earlier ones or all."""
         if is_causal not in self._block_masks:
             mask = self.slots.new_ones(self.nodes, self.nodes, dtype=torch.bool)
-            self._block_masks[is_causal] = mask.tril() if is_causal else mask
-        return self._block_masks[is_causal].expand(len(self.slots), -1, -1)
+            mask = mask.tril() if is_causal else mask
+            self._block_masks[is_causal] = mask.expand(len(self.slots), -1, -1).contiguous()
+        return self._block_masks[is_causal]
+
+    def gqa_plan(self, *kind: Any) -> VerifyPlan | None:
+        """Made by the first layer of its kind: its heads, KV heads, head size and window."""
+        if kind not in self._gqa_plans:
+            self._gqa_plans[kind] = ops.plan_gqa(self.slots, self.prefix_lens, self.nodes, *kind)
+        return self._gqa_plans[kind]
 
     @property
     def tokens(self) -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,20 +47,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def parse_report(
-    report: str, dynamic_shared: dict[bool, int], wgmma_shared: int = 0
-) -> list[Usage]:
-    """`dynamic_shared` is the attention kernel's, by whether the pool is fp8."""
+def _head_dim(arguments: str) -> int | None:
+    return int(found[1]) if (found := re.search(r"ILi(\d+)E", arguments)) else None
+
+
+def parse_report(report: str, dynamic_shared: Mapping[str, Callable[[str], int]]) -> list[Usage]:
+    """`dynamic_shared` has some kernels' by name, each from the mangled template arguments."""
     usages = []
     for entry in _REPORT.finditer(report):
-        types = [name for mangled, name in _TYPE_NAMES.items() if mangled in entry["arguments"]]
+        name, arguments = entry["name"], entry["arguments"]
+        types = [own for mangled, own in _TYPE_NAMES.items() if mangled in arguments]
+        if (dim := _head_dim(arguments)) and "Geometry" not in arguments:
+            types.append(f"heads of {dim}")
         shared = int(entry["shared"] or 0)
-        if entry["name"] == "ddtree_verify_attention":
-            shared += dynamic_shared["fp8" in entry["arguments"]]
-        elif entry["name"] == _WGMMA_KERNEL:
-            shared += wgmma_shared
+        shared += dynamic_shared[name](arguments) if name in dynamic_shared else 0
         spilled = max(int(entry[part]) for part in ("stack", "stores", "loads"))
-        kernel = " ".join([entry["name"], ", ".join(types)]).strip()
+        kernel = " ".join([name, ", ".join(types)]).strip()
         usages.append(Usage(kernel, int(entry["registers"]), shared, spilled))
     if not usages or len(usages) != report.count("Compiling entry function"):
         raise CommandError(f"cannot read this compiler's resource report:\n{report}")
@@ -75,18 +78,23 @@ def usages_of(arch: int, sources: Path = paths.KERNELS) -> list[Usage]:
     except compiler.CompileError as error:
         raise CommandError(str(error)) from error
     report = "".join(library.with_suffix(".log").read_text() for library in libraries)
-    shared_bytes = compiler.load(arch, compiler.VERIFY, sources).dynamic_shared_bytes
-    on_mma = {fp8: shared_bytes(fp8, False) for fp8 in (False, True)}
-    return parse_report(report, on_mma, wgmma_shared=shared_bytes(False, True))
+    mla = compiler.load(arch, compiler.VERIFY, sources).dynamic_shared_bytes
+    gqa = compiler.load(arch, compiler.GQA, sources).dynamic_shared_bytes
+    dynamic_shared = {
+        "ddtree_verify_attention": lambda arguments: mla("fp8" in arguments, False),
+        _WGMMA_KERNEL: lambda arguments: mla(False, True),
+        "ddtree_gqa": lambda arguments: gqa(_head_dim(arguments), "fp8" in arguments),
+    }
+    return parse_report(report, dynamic_shared)
 
 
 def run(args: argparse.Namespace) -> int:
     failures = []
     for arch in args.arch or [120]:
-        print(f"{f'sm_{arch}':42}{'registers':>10}{'shared B':>10}{'spilled B':>11}", flush=True)
+        print(f"{f'sm_{arch}':46}{'registers':>10}{'shared B':>10}{'spilled B':>11}", flush=True)
         for usage in usages_of(arch):
             print(
-                f"  {usage.kernel:40}{usage.registers:10}{usage.shared_bytes:10}"
+                f"  {usage.kernel:44}{usage.registers:10}{usage.shared_bytes:10}"
                 f"{usage.spilled_bytes:11}"
             )
             if not usage.fits:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.layers.radix_attention import RadixAttention
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, MHATokenToKVPool, MLATokenToKVPool
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
@@ -15,8 +15,14 @@ def attention_layers(runner: "ModelRunner") -> list[RadixAttention]:
     return [layer for layer in runner.model.modules() if isinstance(layer, RadixAttention)]
 
 
+def attention_pool(pool: Any) -> Any:
+    """A hybrid model's pool holds that of its attention layers."""
+    return pool.full_kv_pool if type(pool) is HybridLinearKVPool else pool
+
+
 def row_buffers(pool: Any) -> list[torch.Tensor] | None:
     """The pool's tensors, if a slot is one row of each and nothing else."""
+    pool = attention_pool(pool)
     if type(pool) is MLATokenToKVPool:
         return list(pool.kv_buffer)
     if type(pool) is MHATokenToKVPool and pool.kv_cache_layout == "nhd":

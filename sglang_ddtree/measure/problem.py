@@ -1,12 +1,12 @@
 """One row of the kernel benchmark: its inputs, and what the right output is."""
 
-import random
 import time
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
+from sglang_ddtree.measure.trees import random_masks
 from sglang_ddtree.ops import reference
 
 SM_SCALE = 192**-0.5
@@ -64,20 +64,12 @@ OFF_GRID = [
 ]
 
 
-def _random_tree(nodes: int, rng: random.Random) -> torch.Tensor:
-    mask = torch.eye(nodes, dtype=torch.bool)
-    for node in range(1, nodes):
-        mask[node] |= mask[rng.randrange(node)]
-    return mask
-
-
 class Problem:
     """Each pool stands for one layer, so a pass over them reads every latent once."""
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
         torch.manual_seed(0)
-        rng = random.Random(0)
         pages = [-(-(prefix + shape.nodes) // PAGE) for prefix in shape.prefixes]
         rows = sum(pages) * PAGE
         layers = min(max(_POOL_BYTES // (rows * shape.key_bytes), 4), 61)
@@ -93,7 +85,7 @@ class Problem:
             self.prefix_lens = torch.tensor(shape.prefixes, dtype=torch.int32)
             if shape.kind == SCATTERED:  # the order of a prefix's keys changes no output
                 self.slots[:, : shape.prefix] = self.slots[:, torch.randperm(shape.prefix)]
-        self.mask = torch.stack([_random_tree(shape.nodes, rng) for _ in self.slots]).cuda()
+        self.mask = random_masks(shape.batch, shape.nodes).cuda()
 
     def offsets(self, stride: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
         return torch.arange(self.shape.batch + 1, dtype=dtype, device="cuda") * stride

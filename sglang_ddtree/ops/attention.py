@@ -8,8 +8,6 @@ from sglang_ddtree.ops import checks, device, reference
 from sglang_ddtree.ops.checks import KEY_DIM, LATENT_DIM, ROPE_DIM
 from sglang_ddtree.ops.plan import VerifyPlan, plan_verify
 
-_LOAD_BYTES = 16
-
 
 def verify_attention(
     q: torch.Tensor,
@@ -51,19 +49,13 @@ def verify_attention(
     batch, nodes, heads, _ = q.shape
     checks.check_layout(slots, prefix_lens, nodes, heads)
     checks.expect_shape("slots", slots, batch, "W")
-    checks.check_scales(sm_scale, kv_scale)
+    checks.check_scales(sm_scale, kv_scale=kv_scale)
     checks.expect_tensor("kv_pool", kv_pool)
     pool = kv_pool.squeeze(1) if kv_pool.dim() == 3 else kv_pool
     checks.expect_shape("kv_pool", pool, "S", KEY_DIM)
     checks.expect_dtype("kv_pool", pool, q.dtype, torch.float8_e4m3fn)
-    if mask is not None:
-        checks.expect_shape("mask", mask, batch, nodes, nodes)
-        checks.expect_dtype("mask", mask, torch.bool)
-    if out is None:
-        out = q.new_empty(batch, nodes, heads, LATENT_DIM)
-    else:
-        checks.expect_shape("out", out, batch, nodes, heads, LATENT_DIM)
-        checks.expect_dtype("out", out, q.dtype)
+    checks.check_mask(mask, batch, nodes)
+    out = checks.checked_out(out, q, LATENT_DIM)
     checks.expect_one_device(q=q, q_rope=q_rope, kv_pool=pool, slots=slots, mask=mask, out=out)
 
     if not device.has_kernels(q) or batch == 0:
@@ -71,10 +63,7 @@ def verify_attention(
         found, sums = reference.attend(q, pool, slots, prefix_lens, mask, sm_scale, kv_scale)
         return (out.copy_(found), sums.float()) if return_lse else out.copy_(found)
 
-    if not _has_aligned_rows(pool):
-        raise ValueError(f"kv_pool's rows must be contiguous and aligned to {_LOAD_BYTES} bytes")
-    if not (out.is_contiguous() and _has_aligned_rows(out)):
-        raise ValueError(f"out must be contiguous and aligned to {_LOAD_BYTES} bytes")
+    checks.expect_aligned_rows("kv_pool", pool)
     fp8_pool = pool.dtype != q.dtype
     plan = plan or plan_verify(slots, prefix_lens, nodes, heads, fp8_pool=fp8_pool)
     assert plan is not None
@@ -88,7 +77,7 @@ def verify_attention(
         q.device,
         device.VERIFY,
         "attend",
-        *(_with_aligned_rows(part.detach().flatten(0, 1)) for part in q_parts),
+        *(checks.with_aligned_rows(part.detach().flatten(0, 1)) for part in q_parts),
         pool,
         slots if slots.stride(1) == 1 else slots.contiguous(),
         None if mask is None else mask.contiguous(),
@@ -102,15 +91,3 @@ def verify_attention(
         plan.on_wgmma and not fp8_pool,
     )
     return (out, lse) if return_lse else out
-
-
-def _has_aligned_rows(tensor: torch.Tensor) -> bool:
-    *row_strides, last_stride = tensor.stride()
-    offsets = [tensor.data_ptr(), *(stride * tensor.element_size() for stride in row_strides)]
-    return last_stride == 1 and all(offset % _LOAD_BYTES == 0 for offset in offsets)
-
-
-def _with_aligned_rows(tensor: torch.Tensor) -> torch.Tensor:
-    if _has_aligned_rows(tensor):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)

@@ -10,6 +10,7 @@ from sglang_ddtree.ops import device
 LATENT_DIM = 512
 ROPE_DIM = 64
 KEY_DIM = LATENT_DIM + ROPE_DIM
+_LOAD_BYTES = 16
 _MAX_ROWS = 2**22  # the kernels count a request's rows and columns in 32 bits
 
 
@@ -58,20 +59,59 @@ def check_layout(slots: torch.Tensor, prefix_lens: torch.Tensor, nodes: int, hea
         raise ValueError(f"slots has {slots.shape[1]} columns, too few for {nodes} nodes")
 
 
+def expect_activations(name: str, tensor: torch.Tensor) -> None:
+    cpu_only = () if device.has_kernels(tensor) else (torch.float32, torch.float64)
+    expect_dtype(name, tensor, torch.bfloat16, torch.float16, *cpu_only)
+
+
 def check_queries(q: torch.Tensor, q_rope: torch.Tensor | None) -> None:
     expect_shape("q", q, "B", "N", "H", KEY_DIM if q_rope is None else LATENT_DIM)
-    cpu_only = () if device.has_kernels(q) else (torch.float32, torch.float64)
-    expect_dtype("q", q, torch.bfloat16, torch.float16, *cpu_only)
+    expect_activations("q", q)
     if q_rope is not None:
         expect_shape("q_rope", q_rope, *q.shape[:3], ROPE_DIM)
         expect_dtype("q_rope", q_rope, q.dtype)
 
 
-def check_scales(sm_scale: float, kv_scale: float) -> None:
-    for name, scale in (("sm_scale", sm_scale), ("kv_scale", kv_scale)):
+def check_scales(sm_scale: float, **stored: float) -> None:
+    """`stored` are the pools' scales, by name."""
+    for name, scale in {"sm_scale": sm_scale, **stored}.items():
         if isinstance(scale, torch.Tensor):
             raise ValueError(f"{name} must be a number: reading a tensor would wait for the GPU")
         if not isinstance(scale, Real) or not math.isfinite(scale):
             raise ValueError(f"{name} must be finite, not {scale!r}")
-    if kv_scale <= 0:
-        raise ValueError(f"kv_scale must be positive, not {kv_scale}")
+        if name in stored and scale <= 0:
+            raise ValueError(f"{name} must be positive, not {scale}")
+
+
+def check_mask(mask: torch.Tensor | None, batch: int, nodes: int) -> None:
+    if mask is not None:
+        expect_shape("mask", mask, batch, nodes, nodes)
+        expect_dtype("mask", mask, torch.bool)
+
+
+def checked_out(out: torch.Tensor | None, q: torch.Tensor, dim: int) -> torch.Tensor:
+    """The caller's tensor for the outputs, or a new one."""
+    if out is None:
+        return q.new_empty(*q.shape[:3], dim)
+    expect_shape("out", out, *q.shape[:3], dim)
+    expect_dtype("out", out, q.dtype)
+    if device.has_kernels(q) and len(q) and not (out.is_contiguous() and _has_aligned_rows(out)):
+        raise ValueError(f"out must be contiguous and aligned to {_LOAD_BYTES} bytes")
+    return out
+
+
+def expect_aligned_rows(name: str, pool: torch.Tensor) -> None:
+    if not _has_aligned_rows(pool):
+        raise ValueError(f"{name}'s rows must be contiguous and aligned to {_LOAD_BYTES} bytes")
+
+
+def _has_aligned_rows(tensor: torch.Tensor) -> bool:
+    *row_strides, last_stride = tensor.stride()
+    offsets = [tensor.data_ptr(), *(stride * tensor.element_size() for stride in row_strides)]
+    return last_stride == 1 and all(offset % _LOAD_BYTES == 0 for offset in offsets)
+
+
+def with_aligned_rows(tensor: torch.Tensor) -> torch.Tensor:
+    if _has_aligned_rows(tensor):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

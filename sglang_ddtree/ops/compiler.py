@@ -18,7 +18,8 @@ from filelock import FileLock
 
 from sglang_ddtree import paths
 
-VERIFY, TREE, DEFRAG, MOE = FAMILIES = ("verify", "tree", "defrag", "moe")
+VERIFY, GQA, TREE, DEFRAG, MOE = FAMILIES = ("verify", "gqa", "tree", "defrag", "moe")
+SPLIT = "split"  # the folder of what the two kinds of attention share
 OLDEST_ARCH = 80
 WGMMA_ARCH = 90  # no earlier or later GPU has those instructions
 _FLAGS = [
@@ -64,11 +65,16 @@ def _run(command: list[str]) -> str:
     return done.stdout
 
 
+def folders_of(family: str) -> list[str]:
+    return [family, SPLIT] if family in (VERIFY, GQA) else [family]
+
+
 def _fingerprint(nvcc: str, family: str, sources: Path) -> str:
-    """Hashes the tools, the family's folder and the shared headers, which are all it includes."""
+    """Hashes the tools, the family's folders and the shared headers, which are all it includes."""
     digest = hashlib.sha256()
     digest.update(repr([_run([nvcc, "--version"]), version("apache-tvm-ffi"), _FLAGS]).encode())
-    for source in sorted([*sources.glob("*.cu*"), *(sources / family).rglob("*.cu*")]):
+    own = (file for folder in folders_of(family) for file in (sources / folder).rglob("*.cu*"))
+    for source in sorted([*sources.glob("*.cu*"), *own]):
         digest.update(bytes(source.relative_to(sources)) + source.read_bytes())
     return digest.hexdigest()[:16]
 

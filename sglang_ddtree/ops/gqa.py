@@ -1,143 +1,140 @@
-"""Grouped-query attention of a drafter's few new tokens over a paged prefix. It is not public."""
+"""Attention of a draft tree over a paged prefix, with grouped queries."""
 
 import math
-from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
 
 import torch
 
-from sglang_ddtree.ops import reference
+from sglang_ddtree.ops import checks, device, gqa_reference
+from sglang_ddtree.ops import plan as planning
+from sglang_ddtree.ops.gqa_reference import GqaLayer
+from sglang_ddtree.ops.plan import VerifyPlan
 
-MAX_HEAD_DIM = 256
+HEAD_DIMS = 64, 128, 256
 _NO_WINDOW = 2**30
-_MAX_SPLITS = 128
-_WAVES = 4  # of blocks over the SMs: enough to even out a batch with one long request
 
 
-@dataclass(frozen=True)
-class GqaLayer:
-    """What attention needs to know of one layer."""
-
-    k_pool: torch.Tensor  # [S, KV heads, D], contiguous, in the queries' dtype or fp8 e4m3
-    v_pool: torch.Tensor
-    sm_scale: float  # times the keys' scale, if they are stored with one
-    v_scale: float = 1.0
-    window: int | None = None  # how many positions from its own a node sees
-    sinks: torch.Tensor | None = None  # [H]: a score for each head that joins the softmax's sum
-
-
-def attend(
-    q: torch.Tensor,
-    layer: GqaLayer,
+def plan_gqa(
     slots: torch.Tensor,
     prefix_lens: torch.Tensor,
-    mask: torch.Tensor,
-    nodes_per_depth: int = 1,
-) -> torch.Tensor:
-    """Attends [B, N, H, D] queries as `verify_attention` does, and returns the same shape.
+    nodes: int,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    window: int | None = None,
+) -> VerifyPlan | None:
+    """Plans `verify_gqa` for these lengths, on the device. CPU tensors need no plan."""
+    checks.check_layout(slots, prefix_lens, nodes, heads)
+    _check_heads(heads, kv_heads)
+    (batch, width), where, reach = slots.shape, slots.device, _reach(window)
+    if not device.has_kernels(slots) or batch == 0:
+        return None
+    if head_dim not in HEAD_DIMS:
+        raise ValueError(f"on a GPU a head's size must be one of {HEAD_DIMS}, not {head_dim}")
 
-    Node i stands `i // nodes_per_depth` positions past the prefix, which places its window. The
-    mask's rows must be contiguous, and a batch may share one mask through `expand`.
+    card, kernels = device.gpu(where), device.require(where, device.GQA)
+    blocks = kv_heads * math.ceil(nodes * heads / kv_heads / kernels.block_rows())
+    partitions = planning.count_partitions(blocks, card.sm_count)
+    shape = batch, nodes, heads, width, kv_heads, head_dim, reach
+    plan = planning.allocate_plan(shape, partitions, where, False, head_dim)
+    tensors = prefix_lens.contiguous(), plan.pieces, plan.pieces.new_empty(batch + 1)
+    least = planning.least_keys(card, partitions * blocks)
+    device.launch(where, device.GQA, "plan", *tensors, int(nodes), int(width - nodes), least, reach)
+    return plan
+
+
+def verify_gqa(
+    q: torch.Tensor,
+    k_pool: torch.Tensor,
+    v_pool: torch.Tensor,
+    slots: torch.Tensor,
+    prefix_lens: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    sm_scale: float | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+    *,
+    window: int | None = None,
+    sinks: torch.Tensor | None = None,
+    plan: VerifyPlan | None = None,
+    out: torch.Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """As `verify_attention`, for H query heads that share G heads of keys and values.
+
+    Args:
+        q: [B, N, H, D]; bf16 or fp16, or fp32 on a CPU. On a GPU, D is 64, 128 or 256.
+        k_pool: [S, G, D], in q's dtype or fp8 e4m3. Query head h reads head h // (H / G).
+        v_pool: Of the same shape and dtype.
+        slots: [B, W]; row b lists its prefix's slots and then its nodes'.
+        prefix_lens: [B]; may hold 0.
+        mask: [B, N, N] bool, true where node i sees node j. None is a chain.
+        sm_scale: The softmax scale, by default D ** -0.5.
+        k_scale: A key's true value is its stored value times this.
+        v_scale: The same for a value.
+        window: A node sees only keys within this many positions of its own. It stands as far past
+            the prefix as it sees earlier nodes, which in a tree is its depth.
+        sinks: [H]; a score for each head that joins the softmax's sum, and has no value.
+        plan: From `plan_gqa` on the same lengths and window, to plan once for all layers.
+        out: A contiguous tensor of q's shape to write to.
+        return_lse: Also return the [B, N, H] float32 log-sum-exps.
     """
-    if not q.is_cuda:
-        return attend_in_torch(q, layer, slots, prefix_lens, mask, nodes_per_depth)
-    sm_count = torch.cuda.get_device_properties(q.device).multi_processor_count
-    return attend_in_triton(q, layer, slots, prefix_lens, mask, nodes_per_depth, sm_count)
-
-
-def attend_in_torch(
-    q: torch.Tensor,
-    layer: GqaLayer,
-    slots: torch.Tensor,
-    prefix_lens: torch.Tensor,
-    mask: torch.Tensor,
-    nodes_per_depth: int,
-) -> torch.Tensor:
-    """The CPU path, and the oracle for the kernels. It works in float32, or float64 if q is."""
-    precise = torch.promote_types(q.dtype, torch.float32)
-    nodes, out = q.shape[1], q.new_empty(*q.shape[:3], layer.v_pool.shape[-1])
-    depths = torch.arange(nodes, device=q.device) // nodes_per_depth
-    for request, prefix in enumerate(prefix_lens.tolist()):
-        live = reference.live_slots(slots, request, prefix, nodes, len(layer.k_pool))
-        keys, values = (pool[live].to(precise) for pool in (layer.k_pool, layer.v_pool))
-        sees = torch.nn.functional.pad(mask[request], (prefix, 0), value=True)
-        if layer.window is not None:
-            positions = torch.cat([torch.arange(-prefix, 0, device=q.device), depths])
-            sees &= (depths[:, None] - positions).abs() <= layer.window
-        groups = q[request].to(precise).unflatten(1, (keys.shape[1], -1))
-        scores = torch.einsum("nhgd,khd->hgnk", groups, keys) * layer.sm_scale
-        scores.masked_fill_(~sees, -torch.inf)
-        lse = scores.logsumexp(-1, keepdim=True)
-        if layer.sinks is not None:
-            lse = lse.logaddexp(layer.sinks.to(precise).view(*lse.shape[:2], 1, 1))
-        weights = (scores - lse).exp().masked_fill(lse == -torch.inf, 0)
-        out[request] = torch.einsum("hgnk,khd->nhgd", weights, values).flatten(1, 2) * layer.v_scale
-    return out
-
-
-def attend_in_triton(
-    q: torch.Tensor,
-    layer: GqaLayer,
-    slots: torch.Tensor,
-    prefix_lens: torch.Tensor,
-    mask: torch.Tensor,
-    nodes_per_depth: int,
-    sm_count: int,
-) -> torch.Tensor:
-    """Splits the keys over the GPU. The grid depends on no length, so a graph serves them all."""
-    from sglang_ddtree.ops.gqa_kernels import ddtree_gqa_attend, ddtree_gqa_combine
-
+    checks.expect_shape("q", q, "B", "N", "H", "D")
+    checks.expect_activations("q", q)
     batch, nodes, heads, dim = q.shape
-    kv_heads = layer.k_pool.shape[1]
-    window = _NO_WINDOW if layer.window is None else layer.window
-    tiles = tile_sizes(nodes * heads // kv_heads, dim)
-    row_tiles = math.ceil(nodes * heads / kv_heads / tiles["TILE_ROWS"])
-    splits = min(
-        math.ceil(_WAVES * sm_count / (batch * kv_heads * row_tiles)),
-        math.ceil(min(window + nodes, slots.shape[1]) / tiles["TILE_KEYS"]),
-        _MAX_SPLITS,
+    checks.check_layout(slots, prefix_lens, nodes, heads)
+    checks.expect_shape("slots", slots, batch, "W")
+    checks.expect_shape("k_pool", k_pool, "S", "G", dim)
+    checks.expect_dtype("k_pool", k_pool, q.dtype, torch.float8_e4m3fn)
+    checks.expect_shape("v_pool", v_pool, *k_pool.shape)
+    checks.expect_dtype("v_pool", v_pool, k_pool.dtype)
+    _check_heads(heads, kv_heads := k_pool.shape[1])
+    sm_scale, reach = dim**-0.5 if sm_scale is None else sm_scale, _reach(window)
+    checks.check_scales(sm_scale, k_scale=k_scale, v_scale=v_scale)
+    checks.check_mask(mask, batch, nodes)
+    if sinks is not None:
+        checks.expect_shape("sinks", sinks, heads)
+    out = checks.checked_out(out, q, dim)
+    others = {"slots": slots, "mask": mask, "sinks": sinks, "out": out}
+    checks.expect_one_device(q=q, k_pool=k_pool, v_pool=v_pool, **others)
+
+    if not device.has_kernels(q) or batch == 0:
+        layer = GqaLayer(k_pool, v_pool, sm_scale * k_scale, v_scale, window, sinks)
+        found, sums = gqa_reference.attend(q, layer, slots, prefix_lens, mask)
+        return (out.copy_(found), sums.float()) if return_lse else out.copy_(found)
+
+    checks.expect_aligned_rows("k_pool", k_pool)
+    checks.expect_aligned_rows("v_pool", v_pool)
+    plan = plan or plan_gqa(slots, prefix_lens, nodes, heads, kv_heads, dim, window)
+    assert plan is not None
+    checks.expect_one_device(q=q, plan=plan.pieces)
+    if plan.shape != (shape := (batch, nodes, heads, slots.shape[1], kv_heads, dim, reach)):
+        raise ValueError(
+            f"plan was made for (B, N, H, W, G, D, window) = {plan.shape}, not {shape}"
+        )
+
+    lse = q.new_empty(batch, nodes, heads, dtype=torch.float32) if return_lse else None
+    inputs = (
+        *(checks.with_aligned_rows(q.detach().flatten(0, 1)), k_pool, v_pool),
+        slots if slots.stride(1) == 1 else slots.contiguous(),
+        None if mask is None else mask.contiguous(),
+        None if sinks is None else sinks.detach().float().contiguous(),
     )
-    by_token = q.flatten(2).flatten(0, 1)
-    partial_out = q.new_empty(batch * nodes * heads, splits, dim, dtype=torch.float32)
-    partial_lse = partial_out.new_empty(partial_out.shape[:2])
-    out = q.new_empty(q.shape)
-    ddtree_gqa_attend[batch * kv_heads, row_tiles, splits](
-        by_token,
-        layer.k_pool,
-        layer.v_pool,
-        slots,
-        prefix_lens.contiguous(),
-        mask.view(torch.uint8),
-        partial_out,
-        partial_lse,
-        q_token_stride=by_token.stride(0),
-        slots_stride=slots.stride(0),
-        mask_stride=mask.stride(0),
-        nodes=nodes,
-        nodes_per_depth=nodes_per_depth,
-        window=window,
-        sm_scale=layer.sm_scale,
-        KV_HEADS=kv_heads,
-        GROUP=heads // kv_heads,
-        **tiles,
-    )
-    ddtree_gqa_combine[(len(partial_out),)](
-        partial_out,
-        partial_lse,
-        layer.sinks,
-        out,
-        splits,
-        layer.v_scale,
-        HEADS=heads,
-        DIM=dim,
-        TILE_DIM=tiles["TILE_DIM"],
-        TILE_SPLITS=32,
-    )
-    return out
+    written = plan.partial_out, plan.partial_lse, out, lse
+    scales = float(sm_scale * k_scale), float(v_scale)
+    device.launch(q.device, device.GQA, "attend", *inputs, plan.pieces, *written, *scales, reach)
+    return (out, lse) if return_lse else out
 
 
-def tile_sizes(rows: int, dim: int) -> dict[str, int]:
-    """Sizes the attention kernel's tiles to fit sm_120's shared memory."""
-    tile_dim = max(1 << (dim - 1).bit_length(), 16)
-    longest = 64 if tile_dim <= 128 else 32
-    tile_rows = 16 if rows <= 16 else longest
-    return {"DIM": dim, "TILE_DIM": tile_dim, "TILE_ROWS": tile_rows, "TILE_KEYS": longest}
+def _check_heads(heads: int, kv_heads: int) -> None:
+    if not isinstance(kv_heads, Integral) or kv_heads < 1 or heads % kv_heads:
+        raise ValueError(f"{heads} query heads cannot share {kv_heads!r} KV heads evenly")
+
+
+def _reach(window: int | None) -> int:
+    if window is None:
+        return _NO_WINDOW
+    if not isinstance(window, Integral) or window < 0:
+        raise ValueError(f"window must be None or a whole number from 0 on, not {window!r}")
+    return min(int(window), _NO_WINDOW)

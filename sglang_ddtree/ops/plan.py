@@ -17,7 +17,7 @@ _FULL_ENOUGH = 0.9
 class VerifyPlan:
     """Opaque. It holds scratch memory, so calls that share a plan must share a stream."""
 
-    shape: tuple[int, int, int, int]  # batch, nodes, heads, width of the slot table
+    shape: tuple[int, ...]  # batch, nodes, heads, width of the slot table; then what GQA adds
     pieces: torch.Tensor
     partial_out: torch.Tensor
     partial_lse: torch.Tensor
@@ -39,15 +39,25 @@ def count_partitions(row_tiles: int, sm_count: int) -> int:
     return max(candidates, key=fullness)
 
 
+def least_keys(card: device.Gpu, blocks: int) -> int:
+    """Of a partition. Blocks that must queue for an SM are worth more keys each."""
+    tuned = card.tuning
+    return tuned.queued_partition_keys if blocks > card.sm_count else tuned.partition_keys
+
+
 def allocate_plan(
-    shape: tuple[int, int, int, int], partitions: int, where: torch.device, on_wgmma: bool = False
+    shape: tuple[int, ...],
+    partitions: int,
+    where: torch.device,
+    on_wgmma: bool = False,
+    dim: int = LATENT_DIM,
 ) -> VerifyPlan:
-    batch, nodes, heads, _ = shape
+    batch, nodes, heads, *_ = shape
     partials = (2 * partitions if partitions > 1 else 0, nodes * heads)
     return VerifyPlan(
         shape,
         torch.empty(partitions + batch, _PIECE_INTS, dtype=torch.int32, device=where),
-        torch.empty(*partials, LATENT_DIM, dtype=torch.int16, device=where),  # bf16 or fp16
+        torch.empty(*partials, dim, dtype=torch.int16, device=where),  # bf16 or fp16
         torch.empty(partials, dtype=torch.float32, device=where),
         on_wgmma,
     )
@@ -91,10 +101,6 @@ def plan_verify(
     on_wgmma = not fp8_pool and card.takes_wgmma(nodes * heads)
     row_tiles = math.ceil(nodes * heads / kernels.block_rows(on_wgmma))
     partitions = count_partitions(row_tiles, card.sm_count)
-    blocks_queue = partitions * row_tiles > card.sm_count
-    tuned = card.tuning
-    min_keys = tuned.queued_partition_keys if blocks_queue else tuned.partition_keys
-
     plan = allocate_plan((batch, nodes, heads, width), partitions, where, on_wgmma)
-    fill_plan(plan, prefix_lens, min_keys)
+    fill_plan(plan, prefix_lens, least_keys(card, partitions * row_tiles))
     return plan

@@ -10,6 +10,10 @@ if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
 
 _ANOTHER_MODEL = "Serve another model"
+_GQA_FAMILIES = (
+    *("llama", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"),
+    *("qwen3_next", "qwen3_5", "qwen3_5_moe"),
+)
 _SPARSE = "sparse-attention (DSA) models", "Leave out --attention-backend"
 
 
@@ -69,4 +73,22 @@ def kernel_obstacle(model: "ModelConfig") -> str | None:
         return f"this model's latent is {latent} + {rope} wide, not {LATENT_DIM} + {ROPE_DIM}"
     if model.is_hybrid_swa or _is_hybrid(model):
         return "this model mixes MLA with other kinds of attention"
+    return None
+
+
+def gqa_obstacle(model: "ModelConfig") -> str | None:
+    """Why the GQA kernel cannot serve this target, if it cannot.
+
+    Other families hand SGLang's backends extras of their own, or look at a backend's name.
+    """
+    import torch
+
+    from sglang_ddtree.ops.gqa import HEAD_DIMS
+
+    if (family := model.hf_text_config.model_type.removesuffix("_text")) not in _GQA_FAMILIES:
+        return f"the GQA kernel does not take models of the type {family}"
+    if model.head_dim not in HEAD_DIMS:
+        return f"the GQA kernel takes no heads of {model.head_dim}"
+    if model.dtype not in (torch.bfloat16, torch.float16) or not model.is_generation:
+        return "the GQA kernel takes only models that generate, in bf16 or fp16"
     return None

@@ -83,7 +83,7 @@ def _check_models(server_args: "ServerArgs", sglang_step: Step) -> None:
 
 
 def _choose_attention(server_args: "ServerArgs") -> None:
-    """Hands a model that the kernel does not fit to Triton, and checks what the choice needs."""
+    """Hands a model that neither kernel fits to Triton, and checks what the choice needs."""
     from sglang_ddtree.ops import compiler
 
     device = resolving_view(server_args).device
@@ -95,8 +95,10 @@ def _choose_attention(server_args: "ServerArgs") -> None:
     elif not obstacle:
         compiler.find_nvcc()
         release.check_flashinfer()
+    elif not (why := models.gqa_obstacle(model_config_of(server_args))):
+        compiler.find_nvcc()
     else:
-        logger.warning("ddtree: %s, so SGLang's Triton backend serves it.", obstacle)
+        logger.warning("ddtree: %s, and %s, so SGLang's Triton backend serves it.", obstacle, why)
         if uses_ddtree(server_args):  # our subclass of that backend lays out the tree mask
             compiler.find_nvcc()
         else:

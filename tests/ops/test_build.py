@@ -50,6 +50,8 @@ def test_every_variant_fits(compiled_together, arch, capsys):
     for *_, shared, spilled in rows:
         assert 90_000 < int(shared) <= 101_376
         assert spilled == "0"
+    grouped = [line.split() for line in shown.splitlines() if "ddtree_gqa" in line]
+    assert len(grouped) == 12 and max(int(row[-2]) for row in grouped) > 90_000
     assert shown.count("wgmma") == (2 if arch == 90 else 0)
 
 
@@ -87,10 +89,13 @@ def test_a_family_includes_only_what_its_fingerprint_covers():
     kernels = paths.KERNELS.resolve()
     assert {file.parent.name for file in kernels.glob("*/bindings.cu")} == set(compiler.FAMILIES)
     for source in kernels.rglob("*.cu*"):
-        own_folder = kernels / source.relative_to(kernels).parts[0]
+        own = compiler.folders_of(source.relative_to(kernels).parts[0])
         for name in re.findall(r'#include "(.+)"', source.read_text()):
             header = (source.parent / name).resolve()
-            assert header.parent == kernels or header.is_relative_to(own_folder), (source, name)
+            assert header.parent == kernels or header.relative_to(kernels).parts[0] in own, (
+                source,
+                name,
+            )
 
 
 @needs_nvcc
@@ -98,6 +103,7 @@ def test_a_family_includes_only_what_its_fingerprint_covers():
     ("changed", "rebuilt"),
     [
         ("verify/mma/loader.cuh", ["verify"]),
+        ("split/plan.cuh", ["verify", "gqa"]),
         ("tree/move.cuh", ["tree"]),
         ("binding.cuh", [*compiler.FAMILIES]),
     ],

@@ -126,7 +126,7 @@ def test_the_fastest_winner_alone_is_promoted(tmp_path):
 @pytest.mark.gpu
 def test_the_contest_refuses_candidates_that_are_wrong_or_spill(tmp_path):
     changes = {
-        "wrong": ("verify/softmax.cuh", "keys_from(0) & ~seen", "0"),
+        "wrong": ("split/softmax.cuh", "keys_from(0) & ~seen", "0"),
         "spills": ("verify/mma/attend.cuh", "(kAttendThreads, 1)", "(kAttendThreads, 2)"),
     }
     for name, (file, before, after) in changes.items():

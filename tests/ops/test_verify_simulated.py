@@ -18,7 +18,7 @@ from tests.support import simulation
 from tests.support.cases import make_case
 
 TILE_KEYS = 16
-# As in kernels/verify/params.cuh.
+# As in kernels/split/params.cuh.
 Piece = namedtuple("Piece", "request begin end prefix_len partial next first_partition splits")
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])

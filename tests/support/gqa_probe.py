@@ -9,7 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from sglang_ddtree.ops import gqa, gqa_kernels
+from sglang_ddtree.ops import gqa_kernels, gqa_triton
 
 _TYPES = {
     **dict.fromkeys(("q", "out"), "*bf16"),
@@ -37,6 +37,6 @@ if __name__ == "__main__":
     attend, heads = gqa_kernels.ddtree_gqa_attend, {"KV_HEADS": 1, "GROUP": 8}
     merging = {"HEADS": 8, "DIM": 128, "TILE_DIM": 128, "TILE_SPLITS": 32}
     sizes = [shared_bytes(gqa_kernels.ddtree_gqa_combine, merging)]
-    for dim, pool in ((128, "*bf16"), (128, "*fp8e4nv"), (gqa.MAX_HEAD_DIM, "*bf16")):
-        sizes.append(shared_bytes(attend, {**heads, **gqa.tile_sizes(64, dim)}, pool))
+    for dim, pool in ((128, "*bf16"), (128, "*fp8e4nv"), (gqa_triton.MAX_HEAD_DIM, "*bf16")):
+        sizes.append(shared_bytes(attend, {**heads, **gqa_triton.tile_sizes(64, dim)}, pool))
     print(json.dumps(sizes))

@@ -1,8 +1,8 @@
 // An accumulator warp: sums weighted values for the block's rows, in a quarter of the dimensions.
 #pragma once
 
+#include "../../split/span.cuh"
 #include "../addresses.cuh"
-#include "../span.cuh"
 #include "pipeline.cuh"
 
 namespace ddtree::verify::mma {

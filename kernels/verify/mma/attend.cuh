@@ -13,7 +13,7 @@ template <typename Head, typename Query, typename Stored>
 __global__ void __launch_bounds__(kAttendThreads, 1)
     ddtree_verify_attention(const __grid_constant__ Params p) {
   using V = Variant<Head, Query, Stored>;
-  static_assert(sizeof(Pipeline<V>) <= kSharedLimit);
+  static_assert(sizeof(Pipeline<V>) <= ptx::kSharedLimit);
   extern __shared__ uint4 shared[];
   Pipeline<V>& ring = ptx::shared_ref<Pipeline<V>>(shared);
 

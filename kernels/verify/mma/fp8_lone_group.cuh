@@ -43,7 +43,8 @@ __device__ __forceinline__ void run_lone_group_softmax(const Params& p, Pipeline
     OnlineSoftmax softmax;
     for (int key = piece.begin; key < piece.end; key += kTileKeys, at.advance(), turn ^= 1) {
       const bool holds_nodes = key + kTileKeys > piece.prefix_len;
-      const uint32_t hidden = holds_nodes ? TileScores::hidden(p, piece, key, first_row) : 0;
+      const uint32_t hidden =
+          holds_nodes ? TileScores::hidden(p, piece, key, first_row, p.heads) : 0;
       ring.loaded[at.stage].wait(at.parity);  // so the stage's last weights have been read
       sync_scorers();
       TileScores scores = sum_slices<kLoneGroupSlices>(ring, turn, 0, lane);

@@ -67,7 +67,8 @@ __device__ __forceinline__ void run_fp8_scorer(const Params& p, Pipeline<V>& rin
     };
     for (int key = piece.begin; key < piece.end; key += kTileKeys, at.advance(), turn ^= 1) {
       const bool holds_nodes = key + kTileKeys > piece.prefix_len;
-      const uint32_t hidden = holds_nodes ? TileScores::hidden(p, piece, key, group_row) : 0;
+      const uint32_t hidden =
+          holds_nodes ? TileScores::hidden(p, piece, key, group_row, p.heads) : 0;
       ring.loaded[at.stage].wait(at.parity);
       TileScores products[kGroups] = {};
       const auto multiply = [&](int chunk) {

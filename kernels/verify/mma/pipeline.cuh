@@ -2,13 +2,10 @@
 // the loader fills it with latents, the scorers add softmax weights, the accumulators empty it.
 #pragma once
 
+#include "../../split/warp.cuh"
 #include "../params.cuh"
-#include "../warp.cuh"
 
 namespace ddtree::verify::mma {
-
-// sm_120's limit for a block. Every architecture is held to it, so all run the same tiles.
-constexpr int kSharedLimit = 101376;
 
 // A block keeps the queries and outputs of its rows in registers.
 constexpr int kGroupRows = 16;

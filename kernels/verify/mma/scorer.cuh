@@ -1,7 +1,7 @@
 // A scorer warp: turns each tile of keys into softmax weights for its sixteen rows.
 #pragma once
 
-#include "../softmax.cuh"
+#include "../../split/softmax.cuh"
 #include "queries.cuh"
 
 namespace ddtree::verify::mma {
@@ -34,7 +34,8 @@ __device__ __forceinline__ void run_scorer(const Params& p, Pipeline<V>& ring, P
 
     for (int key = piece.begin; key < piece.end; key += kTileKeys, at.advance()) {
       const bool holds_nodes = key + kTileKeys > piece.prefix_len;
-      const uint32_t hidden = holds_nodes ? TileScores::hidden(p, piece, key, first_row) : 0;
+      const uint32_t hidden =
+          holds_nodes ? TileScores::hidden(p, piece, key, first_row, p.heads) : 0;
       ring.loaded[at.stage].wait(at.parity);
       TileScores scores;
       softmax.update(pending, rescale);

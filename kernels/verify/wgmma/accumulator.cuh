@@ -2,7 +2,7 @@
 // refills each stage that it has emptied. A piece's first stage holds the queries, not keys.
 #pragma once
 
-#include "../span.cuh"
+#include "../../split/span.cuh"
 #include "loader.cuh"
 
 namespace ddtree::verify::wgmma {

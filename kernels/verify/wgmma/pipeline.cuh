@@ -4,9 +4,9 @@
 
 #include <cstddef>
 
+#include "../../split/warp.cuh"
 #include "../geometry.cuh"
 #include "../params.cuh"
-#include "../warp.cuh"
 #include "ptx.cuh"
 
 namespace ddtree::verify::wgmma {

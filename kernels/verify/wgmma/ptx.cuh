@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../../ptx.cuh"
-#include "../span.cuh"
+#include "../../split/span.cuh"
 
 namespace ddtree::ptx {
 

@@ -1,7 +1,7 @@
 // The scorer: turns each tile of keys into softmax weights for the block's rows.
 #pragma once
 
-#include "../softmax.cuh"
+#include "../../split/softmax.cuh"
 #include "pipeline.cuh"
 
 namespace ddtree::verify::wgmma {
@@ -96,7 +96,8 @@ __device__ __forceinline__ void run_scorer(const Params& p, Pipeline& ring, Piec
     int last_stage = at.stage;
     for (int key = piece.begin; key < piece.end; key += kTileKeys, at.advance()) {
       const bool holds_nodes = key + kTileKeys > piece.prefix_len;
-      const uint32_t hidden = holds_nodes ? TileScores::hidden(p, piece, key, first_row) : 0;
+      const uint32_t hidden =
+          holds_nodes ? TileScores::hidden(p, piece, key, first_row, p.heads) : 0;
       ring.loaded[at.stage].wait(at.parity);
       ptx::show_shared_to_mmas();  // these keys, and the last tile's weights
       TileScores scores;

@@ -51,6 +51,7 @@ struct Thread {
   const int* watched;  // it may run once this differs from `seen`
   int seen;
   bool started, done;
+  int copy_groups, landed_groups;
 
   bool can_run() const { return !done && (watched == nullptr || *watched != seen); }
 };
@@ -171,6 +172,7 @@ inline void run_block() {
   for (Thread& thread : threads) {
     thread.watched = nullptr;
     thread.started = thread.done = false;
+    thread.copy_groups = thread.landed_groups = 0;
   }
   std::vector<unsigned> warps((threads.size() + kLanes - 1) / kLanes);
   std::iota(warps.begin(), warps.end(), 0);

@@ -19,7 +19,7 @@ _RUNNER = f"{_EXECUTOR}.runner.decode_cuda_graph_runner"
 _KERNELS = [
     "sglang_ddtree.ops.reference.attend",
     "sglang_ddtree.ops.tree_reference.expand",
-    "sglang_ddtree.ops.gqa.attend_in_torch",
+    "sglang_ddtree.ops.gqa_reference.attend",
     "triton.runtime.interpreter.GridExecutor.__call__",
 ]
 

@@ -5,14 +5,19 @@
 
 #include "cuda_intrinsics.h"
 
+// As the kernels declare it. `shared_ref` gives the real memory.
 namespace ddtree::verify::mma {
-inline thread_local uint4 shared[1];  // as the kernel declares; `shared_ref` gives the real memory
+inline thread_local uint4 shared[1];
+}
+namespace ddtree::gqa {
+inline thread_local uint4 shared[1];
 }
 
 namespace ddtree::ptx {
 
 constexpr int kWarpSize = simulation::kLanes;
 constexpr unsigned kAllLanes = 0xffffffffu;
+constexpr int kSharedLimit = simulation::kMostSharedBytes;
 
 inline void require_aligned(const void* address) {
   simulation::require(reinterpret_cast<uintptr_t>(address) % sizeof(uint4) == 0,
@@ -49,6 +54,20 @@ inline void wait_for_copies() {
   int landed = 0;
   simulation::block.in_flight.push_back([&] { landed = 1; });
   simulation::wait_for_change(landed, 0);
+}
+
+inline void end_copy_group() {
+  simulation::Thread& self = simulation::threads[threadIdx.x];
+  ++self.copy_groups;
+  simulation::block.in_flight.push_back([&self] { ++self.landed_groups; });
+}
+
+template <int kPending>
+void wait_for_copy_groups() {
+  simulation::Thread& self = simulation::threads[threadIdx.x];
+  while (self.copy_groups - self.landed_groups > kPending) {
+    simulation::wait_for_change(self.landed_groups, self.landed_groups);
+  }
 }
 
 inline void store_whole(void* target, const uint4& words) {

@@ -6,11 +6,11 @@
 
 #include "merge.cuh"
 
-namespace ddtree::verify {
+namespace ddtree::split {
 
 constexpr int kCombineWarps = 4;
 constexpr int kCombineThreads = kCombineWarps * ptx::kWarpSize;
-constexpr int kCombineBlockRows = 8;  // a boundary gets one block for this many rows
+constexpr int kCombineBlockColumns = 512;  // a boundary gets one block for this many
 constexpr int kLoadsInFlight = 8;
 constexpr int kMostSharers = 32;  // threads that share the splits of one column
 
@@ -55,12 +55,13 @@ template <typename Head, typename T>
 __device__ __forceinline__ void merge_many(const Params& p, const Piece& piece,
                                            const Share& share) {
   __shared__ float of_threads[kCombineThreads][sizeof(Merge<T>) / sizeof(float)];
-  static_assert(kRowColumns<Head> % (kCombineThreads / 2) == 0, "a pass would overrun the rows");
+  constexpr bool kMayOverrun = kRowColumns<Head> % (kCombineThreads / 2) != 0;
   int sharers = 2;  // of a column
   while (sharers < kMostSharers && sharers * kLoadsInFlight < piece.splits) sharers *= 2;
   const int width = kCombineThreads / sharers;
   for (int first = share.block * width; first < share.columns; first += share.blocks * width) {
-    const int column = first + threadIdx.x % width;
+    const int own = first + threadIdx.x % width;
+    const int column = kMayOverrun ? min(own, share.columns - 1) : own;
     Merge<T> merge;
     for (int split = threadIdx.x / width; split < piece.splits; split += sharers * kLoadsInFlight) {
       Fetched<Head, kLoadsInFlight> fetched;
@@ -71,7 +72,7 @@ __device__ __forceinline__ void merge_many(const Params& p, const Piece& piece,
     merge.reduce(width);
     memcpy(of_threads[threadIdx.x], &merge, sizeof(merge));
     __syncthreads();
-    if (threadIdx.x < width) {
+    if (threadIdx.x < width && column == own) {
       const int stride = max(width, ptx::kWarpSize);
       for (int thread = threadIdx.x + stride; thread < kCombineThreads; thread += stride) {
         Merge<T> other;
@@ -110,4 +111,4 @@ __global__ void __launch_bounds__(kCombineThreads)
   }
 }
 
-}  // namespace ddtree::verify
+}  // namespace ddtree::split

@@ -3,7 +3,7 @@
 
 #include "params.cuh"
 
-namespace ddtree::verify {
+namespace ddtree::split {
 
 constexpr int kPlanThreads = 256;
 constexpr int kPlanWarps = kPlanThreads / ptx::kWarpSize;
@@ -15,12 +15,15 @@ struct PlanParams {
   Piece* pieces;  // [partitions + batch]; entry partitions + b starts request b
   int* starts;    // [batch + 1], in tiles
   int batch, nodes, max_prefix_len, partitions, tile_keys, min_partition_tiles;
+  int window;  // a longer prefix counts as its last so many keys
 
   __device__ int prefix_len(int request) const {
     const int64_t len = prefix_lens[request];
     return len >= 0 && len <= max_prefix_len ? len : -1;
   }
-  __device__ int keys(int request) const { return max(prefix_len(request), 0) + nodes; }
+  __device__ int keys(int request) const {
+    return min(max(prefix_len(request), 0), window) + nodes;
+  }
   __device__ int tiles(int request) const { return ceil_div(keys(request), tile_keys); }
   __device__ int end_tile(int request) const { return starts[request] + tiles(request); }
 };
@@ -120,4 +123,4 @@ __global__ void __launch_bounds__(kPlanThreads) ddtree_plan(const PlanParams p) 
   }
 }
 
-}  // namespace ddtree::verify
+}  // namespace ddtree::split

@@ -5,7 +5,7 @@
 
 #include "params.cuh"
 
-namespace ddtree::verify {
+namespace ddtree::split {
 
 constexpr int kColumnDims = 8;  // one 16-byte load
 template <typename Head>
@@ -66,7 +66,8 @@ struct Merge {
     return {word(0), word(2), word(4), word(6)};
   }
 
-  __device__ __forceinline__ float natural_lse() const { return (reference + __log2f(sum)) * kLn2; }
+  __device__ __forceinline__ float lse() const { return reference + __log2f(sum); }
+  __device__ __forceinline__ float natural_lse() const { return lse() * kLn2; }
 };
 
 // One column of some splits, with all of their loads in flight together.
@@ -108,4 +109,4 @@ class Fetched {
   float lses_[kLoads];
 };
 
-}  // namespace ddtree::verify
+}  // namespace ddtree::split

@@ -6,7 +6,7 @@
 #include "params.cuh"
 #include "warp.cuh"
 
-namespace ddtree::verify {
+namespace ddtree::split {
 
 // A row keeps its reference score until a new one passes it by this much (base 2). That makes
 // rescaling the outputs rare, and weights of up to 256 are safe in fp16.
@@ -26,9 +26,10 @@ struct Scores {
     for (int i = 0; i < 2 * kRowScores; ++i) at(i % 2, i / 2) *= factors[i % 2];
   }
 
-  // Bit 2k + r is set if row r may not see key k, in the tile from `first_key` on.
+  // Bit 2k + r is set if row r may not see key k, in the tile from `first_key` on. A node has
+  // `node_rows` rows in turn.
   static __device__ __forceinline__ uint32_t hidden(const Params& p, const Piece& piece,
-                                                    int first_key, int first_row) {
+                                                    int first_key, int first_row, int node_rows) {
     const Lane lane;
     const int first_node = first_key - max(piece.prefix_len, 0) + 2 * lane.pair;  // key 0's
     const auto keys_from = [&](int node) {
@@ -37,7 +38,9 @@ struct Scores {
     };
     int nodes[2];
 #pragma unroll
-    for (int r = 0; r < 2; ++r) nodes[r] = min(first_row + lane.row + 8 * r, p.rows - 1) / p.heads;
+    for (int r = 0; r < 2; ++r) {
+      nodes[r] = min((first_row + lane.row + 8 * r) / node_rows, p.nodes - 1);
+    }
     if (p.mask == nullptr) {
       return (keys_from(nodes[0] + 1) & 0x55555555u) | (keys_from(nodes[1] + 1) & 0xaaaaaaaau);
     }
@@ -98,15 +101,23 @@ class OnlineSoftmax {
     }
   }
 
+  // Ends row r, and gives the inverse of its sum.
+  __device__ __forceinline__ float finish(int r) {
+    sum_[r] += __shfl_xor_sync(ptx::kAllLanes, sum_[r], 1);
+    sum_[r] += __shfl_xor_sync(ptx::kAllLanes, sum_[r], 2);
+    return sum_[r] == 0.0f ? 0.0f : __fdividef(1.0f, sum_[r]);
+  }
+
+  // Of a finished row, in base 2.
+  __device__ __forceinline__ float lse(int r) const { return reference_[r] + __log2f(sum_[r]); }
+
   // Folds the division by the sum into the last tile, so the accumulators never need the sum.
   template <int kKeys>
   __device__ __forceinline__ void normalise(Scores<kKeys>& weights, float (&rescale)[2]) {
     float inverse[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      sum_[r] += __shfl_xor_sync(ptx::kAllLanes, sum_[r], 1);
-      sum_[r] += __shfl_xor_sync(ptx::kAllLanes, sum_[r], 2);
-      inverse[r] = sum_[r] == 0.0f ? 0.0f : __fdividef(1.0f, sum_[r]);
+      inverse[r] = finish(r);
       rescale[r] *= inverse[r];
     }
     weights.scale(inverse);
@@ -121,16 +132,15 @@ class OnlineSoftmax {
     const bool whole = piece.partial < 0;
     float* rows = whole ? p.lse : p.partial_lse;
     if (rows != nullptr && lane.pair < 2 && row < p.rows) {
-      const float lse =
-          lane.pair == 0 ? reference_[0] + __log2f(sum_[0]) : reference_[1] + __log2f(sum_[1]);
+      const float own = lane.pair == 0 ? lse(0) : lse(1);
       const int64_t first = int64_t{whole ? piece.request : piece.partial} * p.rows;
-      rows[first + row] = whole ? lse * kLn2 : lse;
+      rows[first + row] = whole ? own * kLn2 : own;
     }
   }
 
  private:
   float reference_[2] = {kNoScore, kNoScore};
-  float sum_[2] = {0.0f, 0.0f};  // over this lane's keys only, until `normalise`
+  float sum_[2] = {0.0f, 0.0f};  // over this lane's keys only, until `finish`
 };
 
-}  // namespace ddtree::verify
+}  // namespace ddtree::split

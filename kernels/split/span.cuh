@@ -1,7 +1,7 @@
 // Sixteen dimensions of sixteen rows of outputs in a warp's registers.
 #pragma once
 
-namespace ddtree::verify {
+namespace ddtree::split {
 
 constexpr int kSpanDims = 16;
 
@@ -9,4 +9,4 @@ constexpr int kSpanDims = 16;
 // fp8, its even and odd ones, because the transposing load moves pairs of bytes.
 using Span = float[2][4];
 
-}  // namespace ddtree::verify
+}  // namespace ddtree::split

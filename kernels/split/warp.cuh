@@ -3,7 +3,7 @@
 
 #include "../ptx.cuh"
 
-namespace ddtree::verify {
+namespace ddtree::split {
 
 // In an MMA fragment, a lane has rows `row` and `row + 8`, and columns 2 * `pair` and the next.
 struct Lane {
@@ -25,4 +25,4 @@ struct Cursor {
   }
 };
 
-}  // namespace ddtree::verify
+}  // namespace ddtree::split
