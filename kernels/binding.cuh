@@ -5,11 +5,13 @@
 #include <cuda_runtime.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/function.h>
+#include <tvm/ffi/optional.h>
 
 #include "numbers.cuh"
 
 namespace ddtree {
 
+using tvm::ffi::Optional;
 using tvm::ffi::TensorView;
 
 inline void check(cudaError_t error) {
@@ -21,6 +23,11 @@ inline void check(cudaError_t error) {
 template <typename T>
 T* data(const TensorView& tensor) {
   return reinterpret_cast<T*>(static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset());
+}
+
+template <typename T>
+T* data_or_null(const Optional<TensorView>& tensor) {
+  return tensor.has_value() ? data<T>(tensor.value()) : nullptr;
 }
 
 inline Indices indices(const TensorView& tensor) {

@@ -55,10 +55,12 @@ void attend(TensorView q, TensorView k_pool, TensorView v_pool, TensorView slots
   p.row_tiles = ceil_div(p.nodes * p.group, kBlockRows);
   p.window = window;
 
-  const Attention a = attention_of(q.size(2), q.dtype().code == kDLBfloat, k_pool.dtype().bits == 8);
+  const Attention a =
+      attention_of(q.size(2), q.dtype().code == kDLBfloat, k_pool.dtype().bits == 8);
   const int partitions = pieces.size(0) - out.size(0);
   const dim3 grid(k_pool.size(1) * p.row_tiles, partitions);
-  check(cudaFuncSetAttribute(a.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, a.shared_bytes));
+  check(
+      cudaFuncSetAttribute(a.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, a.shared_bytes));
   check(launch_early(a.kernel, grid, kThreads, a.shared_bytes, stream, p));
   check(a.combine(p, partitions, stream));
 }

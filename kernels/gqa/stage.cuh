@@ -40,7 +40,8 @@ class Loader {
         const bool is_known = is_in_pool(p, piece, slots_[pass]);
         const auto copy = [&](const Pool& pool, Matrix<V>& matrix) {
           const void* row = &kNanRow<Head<V::kDim>>;
-          if (is_known) row = pool.data + slots_[pass].x * pool.row_bytes + kv_head * pool.head_bytes;
+          if (is_known)
+            row = pool.data + slots_[pass].x * pool.row_bytes + kv_head * pool.head_bytes;
           const int own = threadIdx.x % kKeyLanes;
 #pragma unroll
           for (int chunk = 0; chunk < V::kRowChunks; chunk += kKeyLanes) {
@@ -68,7 +69,8 @@ class Loader {
 
   __device__ __forceinline__ void fetch(const Params& p, const Piece& piece, int first) {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) slots_[pass] = fetch_slot(p, piece, first + key(pass));
+    for (int pass = 0; pass < kPasses; ++pass)
+      slots_[pass] = fetch_slot(p, piece, first + key(pass));
   }
 
   uint2 slots_[kPasses];

@@ -2,15 +2,11 @@
 // capture it.
 #pragma once
 
-#include <tvm/ffi/optional.h>
-
 #include "../binding.cuh"
 #include "combine.cuh"
 #include "plan.cuh"
 
 namespace ddtree::split {
-
-using tvm::ffi::Optional;
 
 // pieces [partitions + batch, 8] and starts [batch + 1], both int32.
 inline void launch_plan(TensorView prefix_lens, TensorView pieces, TensorView starts, int nodes,
@@ -29,11 +25,6 @@ inline void launch_plan(TensorView prefix_lens, TensorView pieces, TensorView st
   p.min_partition_tiles = ceil_div(min_partition_keys, tile_keys);
   p.window = window;
   launch_grid(ddtree_plan, 1, kPlanThreads, stream, p);
-}
-
-template <typename T>
-T* data_or_null(const Optional<TensorView>& tensor) {
-  return tensor.has_value() ? data<T>(tensor.value()) : nullptr;
 }
 
 inline QueryPart query_part(const TensorView& q) {

@@ -12,6 +12,7 @@ from sglang_ddtree.errors import CommandError
 SHARED_LIMIT = 101_376
 HOPPER_SHARED_LIMIT = 232_448  # only for the kernel that no other GPU runs
 _WGMMA_KERNEL = "ddtree_verify_wgmma"
+_DELTA_KERNEL = "ddtree_delta_recur"
 
 _REPORT = re.compile(
     r"Function properties for \w*?(?P<name>ddtree_[a-z_]+)(?P<arguments>\w*)\n"
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _head_dim(arguments: str) -> int | None:
+def _size_in(arguments: str) -> int | None:
     return int(found[1]) if (found := re.search(r"ILi(\d+)E", arguments)) else None
 
 
@@ -57,8 +58,8 @@ def parse_report(report: str, dynamic_shared: Mapping[str, Callable[[str], int]]
     for entry in _REPORT.finditer(report):
         name, arguments = entry["name"], entry["arguments"]
         types = [own for mangled, own in _TYPE_NAMES.items() if mangled in arguments]
-        if (dim := _head_dim(arguments)) and "Geometry" not in arguments:
-            types.append(f"heads of {dim}")
+        if (size := _size_in(arguments)) and "Geometry" not in arguments:
+            types.append(f"{size} {'nodes' if name == _DELTA_KERNEL else 'wide'}")
         shared = int(entry["shared"] or 0)
         shared += dynamic_shared[name](arguments) if name in dynamic_shared else 0
         spilled = max(int(entry[part]) for part in ("stack", "stores", "loads"))
@@ -80,10 +81,12 @@ def usages_of(arch: int, sources: Path = paths.KERNELS) -> list[Usage]:
     report = "".join(library.with_suffix(".log").read_text() for library in libraries)
     mla = compiler.load(arch, compiler.VERIFY, sources).dynamic_shared_bytes
     gqa = compiler.load(arch, compiler.GQA, sources).dynamic_shared_bytes
+    delta = compiler.load(arch, compiler.DELTA, sources).dynamic_shared_bytes
     dynamic_shared = {
         "ddtree_verify_attention": lambda arguments: mla("fp8" in arguments, False),
         _WGMMA_KERNEL: lambda arguments: mla(False, True),
-        "ddtree_gqa": lambda arguments: gqa(_head_dim(arguments), "fp8" in arguments),
+        "ddtree_gqa": lambda arguments: gqa(_size_in(arguments), "fp8" in arguments),
+        _DELTA_KERNEL: lambda arguments: delta(_size_in(arguments)),
     }
     return parse_report(report, dynamic_shared)
 

@@ -246,6 +246,7 @@ POINTS = (
         override="_init_aux_graph_runner _maybe_build_fused_select",
         use="_join_aux _sampling_lm_head",
     ),
+    *_at("models.dflash", hook="_radix_topk"),
     *_at("models.dflash.DFlash2DraftModel", use="_transform_unary_logits"),
     *_at("models.dspark.VanillaMarkov", set="markov_w2"),
     *_at("model_loader.utils", hook="get_model_architecture"),

@@ -18,7 +18,8 @@ from filelock import FileLock
 
 from sglang_ddtree import paths
 
-VERIFY, GQA, TREE, DEFRAG, MOE = FAMILIES = ("verify", "gqa", "tree", "defrag", "moe")
+FAMILIES = "verify", "gqa", "delta", "tree", "defrag", "moe"
+VERIFY, GQA, DELTA, TREE, DEFRAG, MOE = FAMILIES
 SPLIT = "split"  # the folder of what the two kinds of attention share
 OLDEST_ARCH = 80
 WGMMA_ARCH = 90  # no earlier or later GPU has those instructions

@@ -17,6 +17,7 @@ from sglang_ddtree.ops.tuning import AUTO, MMA, WGMMA, Tuning
 
 VERIFY = compiler.VERIFY  # `plan_verify` and `verify_attention`
 GQA = compiler.GQA  # `plan_gqa` and `verify_gqa`
+DELTA = compiler.DELTA  # `delta`
 TREE = compiler.TREE  # building and accepting trees, and `KvLayers.move_accepted`
 DEFRAG = compiler.DEFRAG  # `slot_lists` and `KvLayers.permute`
 MOE = compiler.MOE  # `experts.apply`

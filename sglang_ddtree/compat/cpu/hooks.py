@@ -32,9 +32,15 @@ def _apply_mask(original: Callable[..., None], logits: Any, vocab_mask: Any) -> 
     apply_token_bitmask_inplace(logits, vocab_mask, backend="cpu")
 
 
+def _top_k(original: Callable[..., Any], scores: Any, k: int) -> Any:
+    """DFlash2's selector takes FlashInfer's wherever that is installed."""
+    return scores.topk(k)
+
+
 def install() -> None:
     grammars = "sglang.srt.constrained.xgrammar_backend.XGrammarGrammarBackend"
     wrap(f"{grammars}.apply_vocab_mask", _apply_mask)
+    wrap("sglang.srt.models.dflash._radix_topk", _top_k)
     wrap("torch.Tensor.record_stream", _skip_record_stream)
     wrap("torch.cuda.synchronize", _skip)
     wrap(

@@ -90,6 +90,7 @@ inline bool __any_sync(unsigned mask, bool holds) {
 inline unsigned __ballot_sync(unsigned mask, bool holds) {
   return simulation::reduce(mask, unsigned{holds} << simulation::lane(), std::bit_or<int>());
 }
+inline int __clz(unsigned bits) { return bits == 0 ? 32 : __builtin_clz(bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 inline void __threadfence() {}  // blocks run one after another
@@ -109,6 +110,7 @@ inline int __float_as_int(float value) { return simulation::bit_cast<int>(value)
 inline float __int_as_float(int value) { return simulation::bit_cast<float>(value); }
 inline float __uint_as_float(unsigned value) { return simulation::bit_cast<float>(value); }
 inline float __fdividef(float a, float b) { return a / b; }
+#define rsqrtf(x) (1 / std::sqrt(float(x)))
 #define __log2f log2f  // glibc declares that name, and does not export it
 
 inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {

@@ -9,6 +9,9 @@
 namespace ddtree::verify::mma {
 inline thread_local uint4 shared[1];
 }
+namespace ddtree::delta {
+inline thread_local uint4 shared[1];
+}
 namespace ddtree::gqa {
 inline thread_local uint4 shared[1];
 }
