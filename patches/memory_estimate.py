@@ -34,6 +34,7 @@ class Sizes:
     samples_in_chunks: bool
     allreduce_bytes: int  # that are still to be allocated
     holds_texts: bool = False  # of its requests, to copy from
+    delta_bytes: int = 0  # that the nodes of a step leave for the commit of gated delta nets
     shard_bytes: int = 0  # that context parallelism adds
 
     @property
@@ -71,6 +72,7 @@ def estimate(sizes: Sizes) -> Estimate:
             "workspaces": _WORKSPACES,
             "all-reduce": sizes.allreduce_bytes,
             "context parallelism": sizes.shard_bytes,
+            "delta nets": sizes.delta_bytes,
         },
         under_load={
             "penalties": sizes.requests * _ROWS_PER_REQUEST * 4 * sizes.vocab,

@@ -32,6 +32,7 @@ _FLAGS = {
     "slot tables": "--max-running-requests or --context-length",
     "logits": "--cuda-graph-max-bs-decode",
     "graphs": "--cuda-graph-max-bs-decode",
+    "delta nets": "--max-running-requests",
     "penalties": "--max-running-requests",
     "largest pass": "--chunked-prefill-size or --max-running-requests",
 }
@@ -91,7 +92,7 @@ class _Reserve:
         # Torch's communicator takes its buffers at its first use, which would come under load.
         get_parallel().tp_group.broadcast(torch.zeros(1, device=self._runner.device))
         offered = original(pools, *args)
-        free = free_bytes(self._runner)
+        free = free_bytes(self._runner) - memory_sizes.state_bytes(self._runner)
         self._requests, self._needed = self._admit(pools, offered, free - offered)
         granted = min(offered, free - self._needed.total)
         if granted <= 0:

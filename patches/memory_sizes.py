@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Protocol
 
+from sglang.srt.configs.hybrid_arch import hybrid_gdn_config, mambaish_config
 from sglang.srt.environ import envs
 from sglang.srt.layers import flashinfer_comm_fusion as fusion
 from sglang.srt.layers.layer_boundary import FUSE_ALLREDUCE_MAX_BATCH_SIZE
@@ -111,8 +112,28 @@ def read(scheduler: "Scheduler", ladder: Widths | None, requests: int) -> Sizes:
         holds_texts=spec.speculative_algorithm == ALGORITHM,
         samples_in_chunks=spec.speculative_algorithm == ALGORITHM,
         allreduce_bytes=allreduce_rows * config.hidden_size * runner.dtype.itemsize,
+        delta_bytes=step_tokens * _delta_bytes(runner),
         shard_bytes=_shard_values(config, step_tokens) * runner.dtype.itemsize,
     )
+
+
+def state_bytes(runner: "ModelRunner") -> int:
+    """A hybrid's pool of recurrent states, once SGLang has chosen its size."""
+    if (hybrid := mambaish_config(runner.model_config)) is None:
+        return 0
+    per_slot = hybrid.mamba2_cache_params.mamba_cache_per_req
+    return (get_schedule().max_mamba_cache_size + 1) * per_slot
+
+
+def _delta_bytes(runner: "ModelRunner") -> int:
+    """For each token: its inputs, and in float32 its keys, updates and decays."""
+    text = hybrid_gdn_config(runner.model_config)
+    if text is None or get_spec().speculative_algorithm != ALGORITHM:
+        return 0
+    keys, heads = text.linear_num_key_heads * text.linear_key_head_dim, text.linear_num_value_heads
+    values = heads * text.linear_value_head_dim
+    a_layer = runner.dtype.itemsize * (2 * keys + values) + 4 * (keys + values + heads)
+    return len(text.linear_layer_ids) * a_layer // get_parallel().attn_tp_size
 
 
 def _shard_values(config: Any, step_tokens: int) -> int:

@@ -48,6 +48,9 @@ class SglangApi(Protocol):
     def truncate_accepted_tokens(self, cut: Callable[[Any, list[int]], None]) -> None:
         """Lets `cut` shorten each request's accepted run, just before it joins the output."""
 
+    def select_on_cpu(self) -> None:
+        """Keeps DFlash2's selector off FlashInfer's top-k."""
+
     def honour_seeds(self) -> None:
         """Makes speculation honour a request's seed."""
 

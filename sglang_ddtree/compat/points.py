@@ -190,6 +190,17 @@ POINTS = (
     *_at("layers.radix_attention.RadixAttention", set="v_scale_float"),
     *_at("models.deepseek_v2.DeepseekV2AttentionMLA", set="current_attention_backend"),
     *_at(f"{_MHA}.DeepseekMHAForwardMixin", set="chunked_prefix_cache_threshold"),
+    # Gated delta nets.
+    *_at("layers.attention.attention_registry", hook="attn_backend_wrapper"),
+    *_at(
+        "model_executor.model_runner.ModelRunner",
+        set="decode_attention_backend_str prefill_attention_backend_str",
+    ),
+    *_at("mem_cache.kv_cache_configurator", hook="_pd_prefill_skips_mamba_spec_state"),
+    *_at("arg_groups.mamba_hook", hook="_platform_supports_mamba_cache_extra_buffer"),
+    *_at(_RESULTS, hook="_mamba_check_track_boundary"),
+    *_at("managers.schedule_batch.Req", _UNTIL_0_5, add="ddtree_kept"),
+    *_at("managers.req.Req", _SINCE_1_0, add="ddtree_kept"),
     # Context parallelism.
     *_at("distributed.parallel_state", hook="initialize_model_parallel", set="is_cuda"),
     *_at("layers.dcp.planner", hook="prepare_decode_context_parallel_metadata"),
@@ -246,7 +257,7 @@ POINTS = (
         override="_init_aux_graph_runner _maybe_build_fused_select",
         use="_join_aux _sampling_lm_head",
     ),
-    *_at("models.dflash", hook="_radix_topk"),
+    *_at("models.dflash", _UNTIL_0_5, hook="_radix_topk"),
     *_at("models.dflash.DFlash2DraftModel", use="_transform_unary_logits"),
     *_at("models.dspark.VanillaMarkov", set="markov_w2"),
     *_at("model_loader.utils", hook="get_model_architecture"),

@@ -28,6 +28,7 @@ RELEASES = (  # oldest first
         config_reader="sglang.srt.utils.hf_transformers.config",
         lacks=(
             "cuda_graph_persistence",
+            "disable_mamba_decode_tracking",
             "enable_prefill_weight_versions",
             "speculative_dflash_draft_kv_ring",
             "training_free_loop",

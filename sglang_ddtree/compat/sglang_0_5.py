@@ -63,6 +63,10 @@ def truncate_accepted_tokens(cut: Callable[[Any, list[int]], None]) -> None:
     hooks.wrap(f"{results}.SchedulerBatchResultProcessor._resolve_spec_v2_tokens", resolve)
 
 
+def select_on_cpu() -> None:
+    hooks.wrap("sglang.srt.models.dflash._radix_topk", lambda original, scores, k: scores.topk(k))
+
+
 def honour_seeds() -> None:
     """Here only deterministic servers have seeds."""
 

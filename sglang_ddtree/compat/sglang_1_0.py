@@ -67,6 +67,10 @@ def truncate_accepted_tokens(cut: Callable[[Any, list[int]], None]) -> None:
     hooks.wrap(f"{processor}._can_emit_before_retire", lambda *args: False)
 
 
+def select_on_cpu() -> None:
+    """It does so by itself."""
+
+
 def honour_seeds() -> None:
     """SGLang ignores them under speculation, because its own drafters draw too."""
     hooks.wrap(

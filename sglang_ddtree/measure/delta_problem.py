@@ -83,14 +83,20 @@ class DeltaNet:
 class DeltaProblem:
     """One request's tree, past the convolution, and the commit of its longest path."""
 
-    def __init__(self, nodes: int, where: torch.device | str = "cuda") -> None:
-        self.nodes, self.net = nodes, DeltaNet(DeltaSizes(), nodes, where, _LAYERS, slots=1)
+    def __init__(
+        self, nodes: int, where: torch.device | str = "cuda", layers: int = _LAYERS
+    ) -> None:
+        self.nodes, self.net = nodes, DeltaNet(DeltaSizes(), nodes, where, layers, slots=1)
         self._inputs, a, b = (part.contiguous() for part in self.net.draw(nodes))
         self._gates, self._mask = (a, b), random_masks(1, nodes).to(where)
         self._slots = torch.zeros(1, dtype=torch.int32, device=where)
         self._path = self._mask[0, self._mask[0].sum(-1).argmax()].nonzero().T
 
-    def _error_of(self, out: torch.Tensor) -> float:
+    def verify(self, index: int) -> torch.Tensor:
+        given = self._inputs, self._gates, self._slots, self._mask
+        return delta.recur(self.net.layer(index), *given, self.net.steps.at(index))
+
+    def error_of(self, out: torch.Tensor) -> float:
         states = self.net.states[:1].double()
         steps = delta.allocate_steps(states, self.net.windows[:1], self.nodes, states.dtype).at(0)
         layer = dataclasses.replace(self.net.layer(0), states=states[0])
@@ -102,19 +108,16 @@ class DeltaProblem:
         self, verify: Callable[[int], torch.Tensor], commit: Callable[[], object]
     ) -> dict[str, float]:
         """Microseconds a layer. Each side commits all layers in one call."""
-        error = self._error_of(verify(0))
+        error = self.error_of(verify(0))
         verifying = Replay([functools.partial(verify, index) for index in range(_LAYERS)])
         times = verifying.microseconds_each(), Replay([commit]).microseconds_each() / _LAYERS
         return {"error": error, "verify_us": times[0], "commit_us": times[1], "us": sum(times)}
 
     def ours(self) -> dict[str, float]:
         net, lengths = self.net, self._slots + self._path.shape[1]
-        given = self._inputs, self._gates, self._slots, self._mask
         paths = self._slots, self._path, lengths, self.nodes, lengths
-        return self._measure(
-            lambda index: delta.recur(net.layer(index), *given, net.steps.at(index)),
-            lambda: delta.commit(net.states, net.windows, net.steps, *paths),
-        )
+        commit = functools.partial(delta.commit, net.states, net.windows, net.steps, *paths)
+        return self._measure(self.verify, commit)
 
     def sglangs(self) -> dict[str, float]:
         """It stores a state for each node, and commits by copying one."""
@@ -130,7 +133,7 @@ class DeltaProblem:
         net, (a, b), keys = self.net, self._gates, self.net.sizes.key_heads * delta.KEY_DIM
         parts = self._inputs.tensor_split([keys, 2 * keys], dim=1)
         q, k, v = (part.reshape(1, self.nodes, -1, delta.KEY_DIM).contiguous() for part in parts)
-        snapshots = net.states.new_empty(_LAYERS, 1, self.nodes, *net.states.shape[2:])
+        snapshots = net.states.new_empty(len(net.states), 1, self.nodes, *net.states.shape[2:])
         order = torch.arange(1, self.nodes + 1, device=q.device)
         options = {
             "use_qk_l2norm_in_kernel": True,

@@ -27,6 +27,11 @@ class Ladder:
         """The most requests that speculate at this width."""
         return min(self.max_batch, 8 * math.ceil(_TOKENS_A_STEP / width / 8))
 
+    def most_tokens(self, requests: int) -> int:
+        """Of any step, on a server that admits this many requests."""
+        drafting = (width * min(requests, self.batch_limit(width)) for width in self.widths[1:])
+        return max(requests, *drafting)
+
     def allowed(self, requests: int) -> tuple[int, ...]:
         return (OFF, *(width for width in self.widths[1:] if requests <= self.batch_limit(width)))
 

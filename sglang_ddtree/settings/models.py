@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
-from sglang_ddtree.settings import drafters
+from sglang_ddtree.settings import drafters, hybrids
 from sglang_ddtree.settings.refusals import Conflict, Part, refuse
 
 if TYPE_CHECKING:
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _ANOTHER_MODEL = "Serve another model"
 _GQA_FAMILIES = (
     *("llama", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"),
-    *("qwen3_next", "qwen3_5", "qwen3_5_moe"),
+    *hybrids.FAMILIES,
 )
 _SPARSE = "sparse-attention (DSA) models", "Leave out --attention-backend"
 
@@ -27,8 +27,13 @@ def conflicts(args: Any, target: "ModelConfig", in_use: Collection[Part]) -> Ite
         if _is_sparse(target):
             yield Conflict((Part.ATTENTION,), *_SPARSE)
     branching = tuple(part for part in (Part.TREES, Part.GOVERNOR) if part in in_use)
-    if branching and _is_hybrid(target):
-        what = "hybrid linear-attention models, whose state cannot branch"
+    if branching and hybrids.has_delta_nets(target):
+        if Part.TREES in in_use:
+            yield from (Conflict((Part.TREES,), *f) for f in hybrids.against_trees(args, target))
+        else:
+            yield Conflict(branching, "a hybrid model without DDTREE", "Use DDTREE")
+    elif branching and _is_hybrid(target):
+        what = "hybrid linear-attention models other than Qwen3-Next, Qwen3.5 and Qwen3.6"
         yield Conflict(branching, what, _ANOTHER_MODEL)
     if Part.DEFRAG in in_use and (target.is_hybrid_swa or _is_hybrid(target)):
         yield Conflict((Part.DEFRAG,), "hybrid models, which have several pools", _ANOTHER_MODEL)
@@ -85,7 +90,7 @@ def gqa_obstacle(model: "ModelConfig") -> str | None:
 
     from sglang_ddtree.ops.gqa import HEAD_DIMS
 
-    if (family := model.hf_text_config.model_type.removesuffix("_text")) not in _GQA_FAMILIES:
+    if (family := hybrids.family_of(model)) not in _GQA_FAMILIES:
         return f"the GQA kernel does not take models of the type {family}"
     if model.head_dim not in HEAD_DIMS:
         return f"the GQA kernel takes no heads of {model.head_dim}"

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 
 from sglang.srt.arg_groups.overrides import attention_backends_of, model_config_of, resolving_view
 
-from sglang_ddtree.compat import release
+from sglang_ddtree.compat import hooks, release
 from sglang_ddtree.compat.cpu import environment
 from sglang_ddtree.compat.resolution import Step, declare, declared, hook_steps, uses_ddtree
 from sglang_ddtree.names import ALGORITHM, BACKEND
-from sglang_ddtree.settings import checks, drafters, models
+from sglang_ddtree.settings import checks, drafters, hybrids, models
 from sglang_ddtree.settings.flags import DEFAULT_BUDGET
 from sglang_ddtree.settings.ladder import DEFAULT_MAX_BATCH
 from sglang_ddtree.settings.options import claim, is_undrafted, options_of
@@ -79,7 +79,24 @@ def _check_models(server_args: "ServerArgs", sglang_step: Step) -> None:
     raise_if_any(models.conflicts(args, model_config_of(server_args), in_use), in_use)
     if Part.ATTENTION in in_use:
         _choose_attention(server_args)
+    if hybrids.has_delta_nets(model_config_of(server_args)):
+        _keep_checkpoints(server_args)
     sglang_step(server_args)
+
+
+def _keep_checkpoints(server_args: "ServerArgs") -> None:
+    """SGLang's other way hands a finished request's own state to the cache, even if a stop has cut
+    its last run."""
+    args = resolving_view(server_args)
+    if args.device == "cpu" and Part.ATTENTION in parts_in_use(server_args):
+        supports = "sglang.srt.arg_groups.mamba_hook._platform_supports_mamba_cache_extra_buffer"
+        hooks.wrap(supports, _our_backend_does)
+    if uses_ddtree(server_args) and not args.disable_radix_cache:
+        declare(server_args, mamba_radix_cache_strategy=hybrids.STRATEGY)
+
+
+def _our_backend_does(original: Callable[[], bool]) -> bool:
+    return True
 
 
 def _choose_attention(server_args: "ServerArgs") -> None:
@@ -110,8 +127,9 @@ def _resolve_speculation(server_args: "ServerArgs", sglang_step: Step) -> None:
     """Lets SGLang settle everything about the drafter, by showing it names that it knows."""
     args, in_use = resolving_view(server_args), parts_in_use(server_args)
     with contextlib.ExitStack() as shown:
-        if Part.GOVERNOR in in_use:
+        if Part.GOVERNOR in in_use and not hybrids.has_delta_nets(model_config_of(server_args)):
             # Left unset, SGLang would make it 48. Any other value keeps the limit of plain serving.
+            # A hybrid's pool of states needs a number.
             most = args.max_running_requests or DEFAULT_MAX_BATCH
             shown.enter_context(declared(server_args, max_running_requests=most))
         if is_undrafted(server_args):

@@ -11,11 +11,13 @@ from sglang_ddtree.ops.shards import Shard
 from sglang_ddtree.ops.tree import Accepted, Tree
 from sglang_ddtree.settings.refusals import Part, refuse
 from sglang_ddtree.speculation.penalties import Penalties
+from sglang_ddtree.speculation.recurrent import states_of
 from sglang_ddtree.speculation.sources import Source
 from sglang_ddtree.speculation.window import Window
 
 if TYPE_CHECKING:
-    from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
 
 def kv_buffers(pool: Any) -> list[torch.Tensor]:
@@ -26,8 +28,9 @@ def kv_buffers(pool: Any) -> list[torch.Tensor]:
 
 
 class Committer:
-    def __init__(self, pool: Any, source: Source, penalties: Penalties) -> None:
-        self._kv_layers = KvLayers(kv_buffers(pool))
+    def __init__(self, runner: "ModelRunner", source: Source, penalties: Penalties) -> None:
+        self._kv_layers = KvLayers(kv_buffers(runner.token_to_kv_pool))
+        self._states = states_of(runner)
         self._source, self._penalties = source, penalties
         self._shard = Shard(get_parallel().attn_dcp_size, get_parallel().attn_dcp_rank)
 
@@ -42,17 +45,19 @@ class Committer:
 
     def commit(
         self,
-        requests: list["Req"],
+        batch: "ScheduleBatch",
         window: Window,
         rows: torch.Tensor,
         tree: Tree,
         accepted: Accepted,
         features: torch.Tensor,
     ) -> None:
-        """Moves the path's KV to the end of the prefix, and tells the source and the penalties."""
+        """Moves the path's KV to the prefix's end, and tells the states, source and penalties."""
         path = accepted.path
         if self._shard.size > 1:
             path = self._shard.own_nodes(window.prefix_lens, path)
         self._kv_layers.move_accepted(rows, path)
+        if self._states is not None:
+            self._states.commit(batch, window.prefix_lens, rows.shape[1], path, accepted.lengths)
         self._source.extend(window, accepted, features)
-        self._penalties.commit(requests, tree, accepted)
+        self._penalties.commit(batch.reqs, tree, accepted)

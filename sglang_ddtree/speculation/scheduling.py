@@ -76,11 +76,11 @@ def _leave_room_for_a_tree(
 def _cut_run(request: "Req", run: list[int]) -> None:
     """SGLang tests a whole run for one kind of stop after another, so a later stop can beat an
     earlier one, and it counts reasoning tokens past the end."""
-    if len(run) < 2 or request.is_retracted or request.finished() or request.to_finish:
-        return
-    if _would_finish(request, run):
+    has_ended = request.is_retracted or request.finished() or request.to_finish
+    if len(run) > 1 and not has_ended and _would_finish(request, run):
         ends = (end for end in range(1, len(run)) if _would_finish(request, run[:end]))
         del run[next(ends, len(run)) :]
+    request.ddtree_kept = len(run)
 
 
 def _would_finish(request: "Req", run: list[int]) -> bool:

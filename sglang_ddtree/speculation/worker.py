@@ -21,7 +21,7 @@ from sglang_ddtree.compat.kv_pools import attention_layers
 from sglang_ddtree.ops import device, sizing
 from sglang_ddtree.settings.options import options_of
 from sglang_ddtree.settings.refusals import Part, refuse
-from sglang_ddtree.speculation import sampling, verify
+from sglang_ddtree.speculation import recurrent, sampling, verify
 from sglang_ddtree.speculation.commit import Committer, kv_buffers
 from sglang_ddtree.speculation.host_tree import HostTree
 from sglang_ddtree.speculation.penalties import Penalties
@@ -48,6 +48,7 @@ class DDTreeWorker:
 
     def __init__(self, target_worker: "TpModelWorker", **arguments: Any) -> None:
         _check_layers(target_worker.model_runner)
+        recurrent.install_hooks(target_worker.model_runner)
         kind = DFlashSource if get_spec().speculative_draft_model_path else Undrafted
         self.drafter = kind(target_worker=target_worker, **arguments)
         self.copier: CopyingSource | None = None
@@ -73,7 +74,7 @@ class DDTreeWorker:
     @functools.cached_property
     def _committer(self) -> Committer:
         """Made late, because SGLang may still resize the pool after it has captured graphs."""
-        return Committer(self.model_runner.token_to_kv_pool, self._source, self.penalties)
+        return Committer(self.model_runner, self._source, self.penalties)
 
     def prewarm_sampling(self) -> SamplingPrewarmResult:
         """Tells SGLang how much memory to keep free when it sizes the pool."""
@@ -129,7 +130,7 @@ class DDTreeWorker:
 
         on_path = self._first_rows(len(batch.reqs)), accepted.path  # -1 fetches a row to ignore
         features = verified.logits_output.hidden_states.unflatten(0, tree.tokens.shape)[on_path]
-        self._committer.commit(batch.reqs, window, rows, tree, accepted, features.flatten(0, 1))
+        self._committer.commit(batch, window, rows, tree, accepted, features.flatten(0, 1))
         report_steps(batch.reqs, window.prefix_lens, tree, accepted)
 
         output = LogitsProcessorOutput(next_token_logits=None)

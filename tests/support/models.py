@@ -28,6 +28,17 @@ _QWEN3 = {
     "head_dim": 64,
     "initializer_range": 0.1,
 }
+_HYBRID = {
+    "num_hidden_layers": 4,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 32,
+}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_interleaved": True}
+# With all experts active, none can flip.
+_ALL_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
 _VISION_TOKENS = {"vision_start": 1019, "vision_end": 1020, "image_pad": 1021, "video_pad": 1022}
 
 
@@ -174,8 +185,8 @@ def write_qwen3(folder):
     return folder
 
 
-def write_qwen3_vl(folder):
-    """Random weights. An image takes fewer rotary positions than tokens, which shifts a tree's."""
+def _write_processor(folder):
+    """Returns what a config needs to go with it."""
     tokenizer().save_pretrained(folder)
     vocab = (folder / "tokenizer.json").read_text()
     for name, token in _VISION_TOKENS.items():  # in the place of the tool markers
@@ -188,23 +199,19 @@ def write_qwen3_vl(folder):
         transformers.Qwen3VLVideoProcessor(),
         chat_template=tokenizer().chat_template,
     ).save_pretrained(folder)
+    vision = {"depth": 1, "hidden_size": 128, "intermediate_size": 128, "num_heads": 2}
+    vision |= {"out_hidden_size": _QWEN3["hidden_size"], "deepstack_visual_indexes": []}
+    tokens = {f"{name.removesuffix('_pad')}_token_id": id for name, id in _VISION_TOKENS.items()}
+    return {"vision_config": {**vision, "initializer_range": 0.1}, **tokens}
 
-    rope = {"rope_theta": 1e4, "mrope_section": [12, 10, 10], "mrope_interleaved": True}
-    # SGLang's dense Qwen3-VL cannot feed a DFlash drafter. With all experts active, none can flip.
-    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
-    config = transformers.Qwen3VLMoeConfig(
-        text_config={**_QWEN3, "rope_parameters": {"rope_type": "default", **rope}, **experts},
-        vision_config={
-            "depth": 1,
-            "hidden_size": 128,
-            "intermediate_size": 128,
-            "num_heads": 2,
-            "out_hidden_size": _QWEN3["hidden_size"],
-            "deepstack_visual_indexes": [],
-            "initializer_range": 0.1,
-        },
-        **{f"{name.removesuffix('_pad')}_token_id": id for name, id in _VISION_TOKENS.items()},
-    )
+
+def write_qwen3_vl(folder):
+    """Random weights. An image takes fewer rotary positions than tokens, which shifts a tree's.
+
+    It has experts, since SGLang's dense Qwen3-VL cannot feed a DFlash drafter.
+    """
+    text = {**_QWEN3, "rope_parameters": {**_MROPE, "mrope_section": [12, 10, 10]}, **_ALL_EXPERTS}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, **_write_processor(folder))
     torch.manual_seed(0)
     transformers.Qwen3VLMoeForConditionalGeneration(config).bfloat16().save_pretrained(folder)
     weights = load_file(folder / "model.safetensors")
@@ -214,11 +221,40 @@ def write_qwen3_vl(folder):
     return folder
 
 
-def write_qwen3_drafter(folder):
+def _write_hybrid(folder, model):
+    """Its delta nets forget slowly, so that a wrong state shows for long."""
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.data.uniform_(-6, -1)
+        elif name.endswith("conv1d.weight"):
+            weight.data.normal_(0, 0.5)
+    model.bfloat16().save_pretrained(folder)
+    return folder
+
+
+def write_qwen3_5(folder):
+    """Random weights: three gated delta nets and one layer of attention, in the VL wrapper."""
+    rope = {**_MROPE, "mrope_section": [3, 3, 2], "partial_rotary_factor": 0.25}
+    text = {**_QWEN3, **_HYBRID, "rope_parameters": rope}
+    config = transformers.Qwen3_5Config(text_config=text, **_write_processor(folder))
+    torch.manual_seed(0)
+    return _write_hybrid(folder, transformers.Qwen3_5ForConditionalGeneration(config))
+
+
+def write_qwen3_next(folder):
+    """The same with experts, all of them active."""
+    tokenizer().save_pretrained(folder)
+    experts = {**_ALL_EXPERTS, "shared_expert_intermediate_size": 64}
+    config = transformers.Qwen3NextConfig(**{**_QWEN3, **_HYBRID, **experts})
+    torch.manual_seed(0)
+    return _write_hybrid(folder, transformers.Qwen3NextForCausalLM(config))
+
+
+def write_qwen3_drafter(folder, target_layers=2):
     """The bundled DFlash drafter, cut to fit the Qwen3 targets, whose output it cannot guess."""
     shutil.copytree(paths.MODELS / "dflash", folder)
     config = json.loads((folder / "config.json").read_text())
-    config["num_target_layers"] = 2
+    config["num_target_layers"] = target_layers
     config["dflash_config"]["target_layer_ids"] = [0]
     (folder / "config.json").write_text(json.dumps(config))
     weights = load_file(folder / "model.safetensors")

@@ -57,6 +57,7 @@ def register():
         worker = "sglang_ddtree.speculation.worker.DDTreeWorker"
         hooks.wrap(f"{worker}.init_attention_backends", _rig_source)
         hooks.wrap(f"{worker}.pick", _bias_picks)
+        hooks.wrap("sglang_ddtree.speculation.verify.run", _hide_trees_from_delta_nets)
         if os.environ.get("RIGGING_GRAPHS") == "True":
             graphs.install()
         if os.environ.get("RIGGING_TRITON") == "True":
@@ -161,6 +162,7 @@ def _rig_source(original, worker):
 
 def _dictate_trees(draft_trees, worker, batch, window):
     tree = worker.rigged_trees = draft_trees(batch, window)
+    worker.rigged_chains = any(_asking_for("delta_nets_see_chains", batch))
     for row, *_ in _asking_for("as_drafted", batch):
         for part, drafted in zip(tree.tensors, worker._builder.trees(row + 1).tensors, strict=True):
             part[row] = drafted[row]
@@ -178,6 +180,13 @@ def _dictate_trees(draft_trees, worker, batch, window):
             tree.mask[row] = tree_mask(parents)
             tree.depths[row] = tree.mask[row].sum(-1) - 1
     return tree
+
+
+def _hide_trees_from_delta_nets(original, worker, prepared):
+    if getattr(worker, "rigged_chains", False):
+        nodes = prepared.spec_info.draft_token_num
+        worker.model_runner.attn_backend.linear_attn_backend._trees.load(None, nodes)
+    return original(worker, prepared)
 
 
 def _dictate_widths(original, governor, batch, load):

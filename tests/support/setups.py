@@ -1,5 +1,6 @@
 """The server set-ups under test. They run on the GPU if there is one, else on the CPU."""
 
+import functools
 import shlex
 import shutil
 import subprocess
@@ -184,6 +185,17 @@ def _sharded(config, flags, ranks=2, **fields):
         **{"general": False, "governed": config != "demo-plain", "group": "sharded", **fields},
         ranks=ranks,
         env=env,
+    )
+
+
+def _hybrid(config, flags, **fields):
+    """Graphs of one size, so that most batches are padded. A checkpoint every 64 tokens."""
+    sizes = "--max-mamba-cache-size 24 --mamba-track-interval 64 --speculative-ddtree-budget 16"
+    return Setup(
+        config,
+        f"{sizes} --cuda-graph-bs-decode 2 --max-total-tokens 400 {flags}",
+        **{"env": rigging.SIMULATED_GRAPHS, "general": False, "governed": True, **fields},
+        group="hybrid",
     )
 
 
@@ -413,6 +425,18 @@ SETUPS = {
         needs="gpu",
         defrags=True,
         governed=True,
+    ),
+    "hybrid": _hybrid(
+        "demo-ddtree",
+        "--mm-attention-backend sdpa",
+        write_model=models.write_qwen3_5,
+        write_drafter=functools.partial(models.write_qwen3_drafter, target_layers=4),
+    ),
+    "hybrid-two-ranks": _hybrid(
+        "demo-plain",
+        "--speculative-algorithm DDTREE --disable-overlap-schedule",
+        write_model=models.write_qwen3_next,
+        ranks=2,
     ),
     # It has no MLA either, and on a CPU it verifies on Triton's kernel in the interpreter.
     "ddtree-images": Setup(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang_ddtree.compat.hooks import wrap
+from sglang_ddtree.compat.installed import sglang_api
 
 
 def _skip_record_stream(original: Callable[..., None], tensor: Any, stream: Any) -> None:
@@ -32,15 +33,10 @@ def _apply_mask(original: Callable[..., None], logits: Any, vocab_mask: Any) -> 
     apply_token_bitmask_inplace(logits, vocab_mask, backend="cpu")
 
 
-def _top_k(original: Callable[..., Any], scores: Any, k: int) -> Any:
-    """DFlash2's selector takes FlashInfer's wherever that is installed."""
-    return scores.topk(k)
-
-
 def install() -> None:
     grammars = "sglang.srt.constrained.xgrammar_backend.XGrammarGrammarBackend"
     wrap(f"{grammars}.apply_vocab_mask", _apply_mask)
-    wrap("sglang.srt.models.dflash._radix_topk", _top_k)
+    sglang_api.select_on_cpu()
     wrap("torch.Tensor.record_stream", _skip_record_stream)
     wrap("torch.cuda.synchronize", _skip)
     wrap(

@@ -14,6 +14,7 @@ from sglang_ddtree.ops.tree import lone_root_shape
 from sglang_ddtree.settings.refusals import Part, refuse
 from sglang_ddtree.speculation import sampling, verify
 from sglang_ddtree.speculation.host_tree import HostTree
+from sglang_ddtree.speculation.recurrent import states_of
 from sglang_ddtree.speculation.sources.dflash import DFlashSource, write_draft_kv
 from sglang_ddtree.speculation.step_reports import report_steps
 from sglang_ddtree.speculation.steps import Evidence
@@ -134,6 +135,7 @@ class TreeSteps(DFlashSteps):
         self._shape = lone_root_shape(len(self._ones), worker.device)  # the batch's rows are read
         self._can_replay = can_replay(worker.model_runner)
         self._replay: DecodeReplay | None = None
+        self._states = states_of(worker.model_runner)
 
     def speculate(self, batch: "ScheduleBatch", width: int, **options: Any) -> tuple[Any, Evidence]:
         callbacks = options.get("on_publish"), options.get("grammar_barrier")
@@ -165,6 +167,9 @@ class TreeSteps(DFlashSteps):
             return *replay.step(batch, tokens), True
         roots, prepared = self._prepare_roots(batch, tokens)
         verified = verify.run(self._worker, prepared)
+        if self._states is not None:
+            root = self._shape[1]  # its depth is also its path
+            self._states.commit(batch, roots.positions, 1, root, self._ones)
         replays = self._can_replay and verified.can_run_cuda_graph and not batch.has_grammar
         self._replay = DecodeReplay(self._worker, batch, prepared) if replays else None
         return roots, verified.logits_output, verified.can_run_cuda_graph

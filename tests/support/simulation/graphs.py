@@ -20,6 +20,8 @@ _KERNELS = [
     "sglang_ddtree.ops.reference.attend",
     "sglang_ddtree.ops.tree_reference.expand",
     "sglang_ddtree.ops.gqa_reference.attend",
+    "sglang_ddtree.ops.delta_reference.convolve",
+    "sglang_ddtree.ops.delta_reference.recur",
     "triton.runtime.interpreter.GridExecutor.__call__",
 ]
 

@@ -4,6 +4,7 @@ It has the operations that speculation needs on a CPU. Any other name imports, a
 """
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -19,6 +20,9 @@ def __getattr__(name: str) -> Callable[..., NoReturn]:
         raise NotImplementedError(f"sgl_kernel.{name} needs a GPU")
 
     return unavailable
+
+
+sys.modules[f"{__name__}.mamba"] = sys.modules[__name__]
 
 
 def _spans(
@@ -97,3 +101,34 @@ def verify_tree_greedy_cpu(**tensors: Tensor) -> None:
     from sglang.kernels.ops.speculative.spec_tree import verify_tree_greedy_triton
 
     verify_tree_greedy_triton(**{k.replace("retrive_", "retrieve_"): v for k, v in tensors.items()})
+
+
+# What Qwen3.5 calls around its attention. It looks the last three up, and our backend calls none.
+
+
+@torch.library.custom_op("sgl_kernel::fused_sigmoid_mul_cpu", mutates_args=["x"])
+def _sigmoid_mul(x: Tensor, gate: Tensor) -> None:
+    x.mul_(gate.sigmoid().view_as(x))
+
+
+@torch.library.custom_op("sgl_kernel::fused_qk_gemma_rmsnorm_with_gate_cpu", mutates_args=())
+def _normalise_beside_gate(
+    q_gate: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, dim: int, heads: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    q, gate = q_gate.reshape(-1, 2, dim).unbind(1)
+    q = torch.rms_norm(q, [dim], 1 + q_weight, eps)
+    return q, torch.rms_norm(k.reshape(-1, dim), [dim], 1 + k_weight, eps), gate.contiguous()
+
+
+@torch.library.custom_op(
+    "sgl_kernel::fused_qkvzba_split_reshape_cat_contiguous_cpu", mutates_args=()
+)
+def _split_projections(
+    qkvz: Tensor, ba: Tensor, key_heads: int, heads: int, key_dim: int, dim: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    qkv, z = (part.clone() for part in qkvz.tensor_split([-heads * dim], dim=1))
+    return qkv, z.view(-1, heads, dim), ba[:, :heads].clone(), ba[:, heads:].clone()
+
+
+for _name in ("qk_gemma_rmsnorm", "gdn_gating", "sigmoid_gating_delta_rule_update"):
+    torch.library.define(f"sgl_kernel::fused_{_name}_cpu", "() -> ()")

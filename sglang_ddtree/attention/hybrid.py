@@ -1,0 +1,47 @@
+"""Joins our backend to SGLang's for a hybrid model's gated delta nets, or to our own for them."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from sglang.srt.runtime_context import get_server_args, get_spec
+
+from sglang_ddtree.compat import hooks
+from sglang_ddtree.compat.resolution import uses_ddtree
+from sglang_ddtree.names import ALGORITHM, BACKEND
+from sglang_ddtree.settings.hybrids import has_delta_nets
+from sglang_ddtree.settings.refusals import Part, refuse
+
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+
+def install_hooks(runner: "ModelRunner") -> None:
+    if has_delta_nets(runner.model_config):
+        hooks.wrap("sglang.srt.layers.attention.attention_registry.attn_backend_wrapper", _join)
+
+
+def _join(original: Callable[..., Any], runner: "ModelRunner", full: Any) -> Any:
+    """On Blackwell alone, SGLang asserts that the backend has one of a few names."""
+    names = runner.prefill_attention_backend_str, runner.decode_attention_backend_str
+    shown = ("triton" if name == BACKEND else name for name in names)
+    runner.prefill_attention_backend_str, runner.decode_attention_backend_str = shown
+    try:
+        joined = original(runner, full)
+    finally:
+        runner.prefill_attention_backend_str, runner.decode_attention_backend_str = names
+    if joined is full or (backend_class := _our_class(runner)) is None:
+        return joined
+    return type(joined)(full, backend_class(runner), joined.full_attn_layers)
+
+
+def _our_class(runner: "ModelRunner") -> type | None:
+    from sglang_ddtree.attention.delta_net import DeltaNetBackend
+    from sglang_ddtree.attention.delta_net_cpu import CpuDeltaNetBackend
+
+    has_trees = uses_ddtree(get_server_args())
+    if runner.device != "cpu":
+        return DeltaNetBackend if has_trees else None
+    if get_spec().speculative_algorithm and not has_trees:
+        what = f"{get_spec().speculative_algorithm} with a hybrid model on a CPU"
+        raise refuse(Part.ATTENTION, what, f"Use a GPU, or {ALGORITHM}")
+    return CpuDeltaNetBackend

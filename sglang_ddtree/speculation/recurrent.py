@@ -1,0 +1,56 @@
+"""The recurrent states of a hybrid target: their commit, and their checkpoints in the cache."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from sglang.srt.runtime_context import mamba_track_grid
+
+from sglang_ddtree.compat import hooks
+from sglang_ddtree.settings.hybrids import has_delta_nets
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+_RESULTS = "sglang.srt.managers.scheduler_components.batch_result_processor"
+
+
+class States(Protocol):
+    """The backend of the recurrent layers."""
+
+    def commit(
+        self,
+        batch: "ScheduleBatch",
+        prefix_lens: torch.Tensor,
+        width: int,
+        path: torch.Tensor,
+        lengths: torch.Tensor,
+    ) -> None: ...
+
+
+def states_of(runner: "ModelRunner") -> States | None:
+    return runner.attn_backend.linear_attn_backend if has_delta_nets(runner.model_config) else None
+
+
+def install_hooks(runner: "ModelRunner") -> None:
+    """Before the pools are sized, so that SGLang sets no state aside for each node."""
+    if has_delta_nets(runner.model_config):
+        pools = "sglang.srt.mem_cache.kv_cache_configurator"
+        hooks.wrap(f"{pools}._pd_prefill_skips_mamba_spec_state", lambda original: True)
+        processor = f"{_RESULTS}.SchedulerBatchResultProcessor"
+        hooks.wrap(f"{processor}._mamba_check_track_boundary", _checkpoint_of_whole_run)
+
+
+def _checkpoint_of_whole_run(
+    original: Callable[..., Any], processor: Any, request: "Req", batch: Any, result: Any, row: int
+) -> tuple[bool, int]:
+    """Whether the step wrote a checkpoint, and after how many tokens.
+
+    SGLang counts back from the request's end, which a stop may have moved. It would then miss a
+    checkpoint that was written, or hand the cache one that was not.
+    """
+    interval, start = mamba_track_grid(batch.tree_cache.page_size), request.seqlen - 1
+    start -= request.ddtree_kept
+    last = (start + result.num_correct_drafts_per_req_cpu[row] + 1) // interval * interval
+    return (True, last) if last > start else (False, 0)

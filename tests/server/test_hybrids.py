@@ -1,0 +1,109 @@
+"""DDTREE on small hybrids of gated delta nets and GQA, judged by transformers' own forward pass.
+
+Their random weights draft nothing right, so the trees are dictated.
+"""
+
+import functools
+
+import pytest
+
+from tests.support import models, rigging
+from tests.support.answers import GREEDY, assert_no_slot_is_lost, assert_right, prompt_of, steps_of
+from tests.support.servers import generate, governor_of, on, switching
+from tests.support.setups import ON_GPU
+
+INTERVAL = 64  # between checkpoints
+_HYBRIDS = on("hybrid", "hybrid-two-ranks")
+
+
+@functools.cache
+def _answer(served_model, prompt, count):
+    tokens = []
+    while len(tokens) < count:
+        logits = models.logits_for(served_model, list(prompt), [*tokens, 0])
+        tokens.append(int(logits[-1].argmax()))
+    return tokens
+
+
+def request_for(served, prompt, count, depth=8, **custom):
+    """Its trees hold the answer, on the nodes between those of a decoy."""
+    answer = _answer(served.model, tuple(prompt), count + depth)
+    custom |= {**rigging.dictate(rigging.two_chains(answer, depth)), "ddtree_steps": True}
+    return prompt, {**GREEDY, "max_new_tokens": count, "custom_params": custom}
+
+
+def ask(served, *requests):
+    replies = generate(served, requests)
+    for (prompt, _), reply in zip(requests, replies, strict=True):
+        assert_right(served, prompt, reply)
+    return replies
+
+
+@_HYBRIDS
+def test_every_width_gives_plain_decodings_logprobs(served):
+    for width in governor_of(served)["widths"]:
+        (reply,) = ask(served, request_for(served, prompt_of(150), 30, widths=[width]))
+        longest = max(len(step["path"]) for step in steps_of(reply).values())
+        assert longest == (width + 1) // 2
+
+
+@_HYBRIDS
+def test_a_batch_that_changes_width_and_size(served):
+    widths = switching(served)
+    lengths = (20, 0, 40), (61, 100, 12), (3, 300, 25)
+    ask(served, *(request_for(served, prompt_of(*at), count, **widths) for *at, count in lengths))
+    assert_no_slot_is_lost(served)
+
+
+@_HYBRIDS
+def test_the_servers_own_trees_and_widths(served):
+    prompt = prompt_of(10) * 4
+    ask(served, (prompt, {**GREEDY, "max_new_tokens": 30}))
+
+
+@_HYBRIDS
+@pytest.mark.parametrize("width", [1, 17])
+def test_a_cached_prefix_that_ends_inside_an_accepted_run(served, width):
+    assert_no_slot_is_lost(served)
+    prompt = prompt_of(50, 400)
+    (first,) = ask(served, request_for(served, prompt, 30, widths=[width]))
+    assert (INTERVAL - len(prompt) + 1 in steps_of(first)) == (width == 1)
+    (second,) = ask(served, request_for(served, prompt + first.tokens[:20], 10))
+    assert second.meta["cached_tokens"] == INTERVAL
+
+
+@_HYBRIDS
+@pytest.mark.parametrize(("length", "count", "cached"), [(55, 11, 1), (122, 3, 0), (60, 66, 0)])
+def test_a_stop_inside_a_run_leaves_the_cache_no_wrong_checkpoint(served, length, count, cached):
+    """Runs have nine tokens. The first case's last run follows a checkpoint closely, and those of
+    the others reach one past their stop."""
+    assert_no_slot_is_lost(served)
+    prompt = prompt_of(length, 500)
+    (first,) = ask(served, request_for(served, prompt, count))
+    (second,) = ask(served, request_for(served, prompt + first.tokens, 4))
+    assert second.meta["cached_tokens"] in (cached * INTERVAL, INTERVAL)
+
+
+@_HYBRIDS
+def test_a_retracted_request_resumes_with_the_right_state(served):
+    assert_no_slot_is_lost(served)
+    replies = ask(served, *(request_for(served, prompt_of(100, at), 90) for at in (0, 200)))
+    assert sum(reply.meta["num_retractions"] for reply in replies)
+    assert_no_slot_is_lost(served)
+
+
+@_HYBRIDS
+def test_verifying_the_tree_as_a_chain_would_show(served):
+    """What the delta nets would do if they took no mask, as SGLang's do under DFLASH."""
+    request = request_for(served, prompt_of(30, 700), 20, delta_nets_see_chains=True)
+    with pytest.raises(AssertionError):
+        ask(served, request)
+    assert_no_slot_is_lost(served)
+
+
+@_HYBRIDS
+def test_no_state_is_set_aside_for_each_node(served):
+    assert "intermediate_ssm_state_cache" not in served.server.log()
+    assert "ssm_state size" in served.server.log()
+    if ON_GPU:
+        assert "GQA kernel" in served.server.attention_paths()["target"]["decode"]
