@@ -41,6 +41,7 @@ def _start_parts(server_args: "ServerArgs") -> None:
     """
     from sglang.srt.runtime_context import get_device
 
+    from sglang_ddtree.attention import hybrid
     from sglang_ddtree.compat import points
     from sglang_ddtree.compat.cpu import hooks as cpu_hooks
     from sglang_ddtree.compat.cpu import shards as cpu_shards
@@ -53,6 +54,7 @@ def _start_parts(server_args: "ServerArgs") -> None:
         if server_args.dcp_size > 1:
             cpu_shards.install()
     selection.apply_wanted(server_args, ladder, uses_own_steps(server_args))
+    hybrid.install_hooks()
     if is_undrafted(server_args):  # SGLang would ask the target for a drafter's features
         features = "sglang.srt.model_executor.model_runner_components.spec_aux_hidden_state"
         hooks.wrap(f"{features}._resolve_dflash_aux_hidden_state", lambda original, **named: None)

@@ -10,7 +10,7 @@ from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTIO
 from sglang.srt.runtime_context import get_parallel, get_server_args
 from sglang.srt.speculative.spec_utils import resolve_draft_decode_window
 
-from sglang_ddtree.attention import Backend, hybrid
+from sglang_ddtree.attention import Backend
 from sglang_ddtree.attention.backend import DDTreeAttnBackend
 from sglang_ddtree.attention.cpu import CpuAttnBackend
 from sglang_ddtree.attention.draft_steps import DraftStepsBackend
@@ -76,7 +76,6 @@ def _backend_class(runner: "ModelRunner") -> type[DDTreeAttnBackend | PlainTrito
 
 
 def _install_hooks(runner: "ModelRunner") -> None:
-    hybrid.install_hooks(runner)
     AttentionBackendRegistry.register(BACKEND, _choose_mla_method)
     if BACKEND not in FORWARD_ABSORB_CORE_ATTENTION_BACKENDS:
         FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(BACKEND)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sglang.srt.runtime_context import get_server_args, get_spec
 
 from sglang_ddtree.compat import hooks
+from sglang_ddtree.compat.cpu import hooks as cpu_hooks
 from sglang_ddtree.compat.resolution import uses_ddtree
 from sglang_ddtree.names import ALGORITHM, BACKEND
 from sglang_ddtree.settings.hybrids import has_delta_nets
@@ -15,13 +16,14 @@ if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
 
 
-def install_hooks(runner: "ModelRunner") -> None:
-    if has_delta_nets(runner.model_config):
-        hooks.wrap("sglang.srt.layers.attention.attention_registry.attn_backend_wrapper", _join)
+def install_hooks() -> None:
+    hooks.wrap("sglang.srt.layers.attention.attention_registry.attn_backend_wrapper", _join)
 
 
 def _join(original: Callable[..., Any], runner: "ModelRunner", full: Any) -> Any:
     """On Blackwell alone, SGLang asserts that the backend has one of a few names."""
+    if not has_delta_nets(runner.model_config):
+        return original(runner, full)
     names = runner.prefill_attention_backend_str, runner.decode_attention_backend_str
     shown = ("triton" if name == BACKEND else name for name in names)
     runner.prefill_attention_backend_str, runner.decode_attention_backend_str = shown
@@ -44,4 +46,5 @@ def _our_class(runner: "ModelRunner") -> type | None:
     if get_spec().speculative_algorithm and not has_trees:
         what = f"{get_spec().speculative_algorithm} with a hybrid model on a CPU"
         raise refuse(Part.ATTENTION, what, f"Use a GPU, or {ALGORITHM}")
+    cpu_hooks.install_for_hybrids()
     return CpuDeltaNetBackend

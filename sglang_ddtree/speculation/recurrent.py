@@ -50,7 +50,7 @@ def _checkpoint_of_whole_run(
     SGLang counts back from the request's end, which a stop may have moved. It would then miss a
     checkpoint that was written, or hand the cache one that was not.
     """
-    interval, start = mamba_track_grid(batch.tree_cache.page_size), request.seqlen - 1
-    start -= request.ddtree_kept
+    interval = mamba_track_grid(processor.tree_cache.page_size)
+    start = request.seqlen - 1 - request.ddtree_kept
     last = (start + result.num_correct_drafts_per_req_cpu[row] + 1) // interval * interval
     return (True, last) if last > start else (False, 0)

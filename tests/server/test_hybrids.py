@@ -14,6 +14,7 @@ from tests.support.setups import ON_GPU
 
 INTERVAL = 64  # between checkpoints
 _HYBRIDS = on("hybrid", "hybrid-two-ranks")
+_AND_IN_THE_SIMULATOR = on("hybrid", "hybrid-two-ranks", "hybrid-simulated")
 
 
 @functools.cache
@@ -39,7 +40,7 @@ def ask(served, *requests):
     return replies
 
 
-@_HYBRIDS
+@_AND_IN_THE_SIMULATOR
 def test_every_width_gives_plain_decodings_logprobs(served):
     for width in governor_of(served)["widths"]:
         (reply,) = ask(served, request_for(served, prompt_of(150), 30, widths=[width]))
@@ -61,7 +62,7 @@ def test_the_servers_own_trees_and_widths(served):
     ask(served, (prompt, {**GREEDY, "max_new_tokens": 30}))
 
 
-@_HYBRIDS
+@_AND_IN_THE_SIMULATOR
 @pytest.mark.parametrize("width", [1, 17])
 def test_a_cached_prefix_that_ends_inside_an_accepted_run(served, width):
     assert_no_slot_is_lost(served)
@@ -101,9 +102,9 @@ def test_verifying_the_tree_as_a_chain_would_show(served):
     assert_no_slot_is_lost(served)
 
 
-@_HYBRIDS
+@_AND_IN_THE_SIMULATOR
 def test_no_state_is_set_aside_for_each_node(served):
     assert "intermediate_ssm_state_cache" not in served.server.log()
     assert "ssm_state size" in served.server.log()
-    if ON_GPU:
+    if ON_GPU or served.name.endswith("simulated"):
         assert "GQA kernel" in served.server.attention_paths()["target"]["decode"]

@@ -30,7 +30,6 @@ _QWEN3 = {
 }
 _HYBRID = {
     "num_hidden_layers": 4,
-    "full_attention_interval": 4,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 128,
@@ -228,6 +227,7 @@ def _write_hybrid(folder, model):
             weight.data.uniform_(-6, -1)
         elif name.endswith("conv1d.weight"):
             weight.data.normal_(0, 0.5)
+    model.config.get_text_config().full_attention_interval = 4  # as Qwen publishes it
     model.bfloat16().save_pretrained(folder)
     return folder
 

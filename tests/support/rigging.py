@@ -11,6 +11,7 @@ import sys
 import time
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from tests.support.cases import tree_mask
@@ -20,6 +21,7 @@ UNUSED_TOKEN = 5  # the drafter's mask, which the target never picks
 # Settings that put a CPU server on a GPU's code paths.
 SIMULATED_GRAPHS = {"RIGGING_GRAPHS": str(not torch.cuda.is_available())}
 INTERPRETED_TRITON = {"RIGGING_TRITON": str(not torch.cuda.is_available())}
+SIMULATED_KERNELS = {"RIGGING_KERNELS": "True", **SIMULATED_GRAPHS, **INTERPRETED_TRITON}
 SLOW_RANK = {"RIGGING_SLOW_RANK": "True"}
 OLD_KIMI = {"RIGGING_OLD_KIMI": "True"}  # as before SGLang let a drafter into Kimi's wrapper
 
@@ -50,6 +52,7 @@ def two_chains(answer, depth, steps=None):
 
 def register():
     from sglang_ddtree.compat import hooks
+    from tests.support import simulation
     from tests.support.simulation import graphs
 
     def rig_worker(original):
@@ -62,6 +65,8 @@ def register():
             graphs.install()
         if os.environ.get("RIGGING_TRITON") == "True":
             _use_triton_as_on_a_gpu()
+        if "RIGGING_KERNELS" in os.environ:
+            simulation.run_kernels_on_cpu(pytest.MonkeyPatch())
 
     def rig_governor(original, ladder):
         original(ladder)

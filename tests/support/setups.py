@@ -56,6 +56,8 @@ class Setup:
     @property
     def rounding(self):
         """How far a logit may lie from transformers' in float32."""
+        if "--dtype float16" in self.flags and not ON_GPU:
+            return 0.05
         return 1e-3 if not ON_GPU else 1.0 if self.has_fp8 else 0.3
 
     @property
@@ -437,6 +439,14 @@ SETUPS = {
         "--speculative-algorithm DDTREE --disable-overlap-schedule",
         write_model=models.write_qwen3_next,
         ranks=2,
+    ),
+    # The GPU's backend classes, and our kernels' own source. Triton's interpreter has no bf16.
+    "hybrid-simulated": _hybrid(
+        "demo-plain",
+        "--speculative-algorithm DDTREE --dtype float16",
+        write_model=models.write_qwen3_next,
+        env=rigging.SIMULATED_KERNELS,
+        needs="cpu",
     ),
     # It has no MLA either, and on a CPU it verifies on Triton's kernel in the interpreter.
     "ddtree-images": Setup(

@@ -11,6 +11,7 @@ _DEFAULTS = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "TRITON_INTERPRET": "1",  # tree building and paged allocation are Triton kernels
     "TORCH_COMPILE_DISABLE": "1",  # SGLang's small compiled helpers would take minutes to build
+    "SGLANG_MAMBA_CONV_DTYPE": "float32",  # as the weights are
     "SGLANG_NCCL_SO_PATH": os.devnull,  # else tensor parallelism loads NCCL, which needs a GPU
 }
 

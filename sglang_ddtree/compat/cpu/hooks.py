@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from sglang_ddtree.compat.hooks import wrap
 from sglang_ddtree.compat.installed import sglang_api
 
@@ -43,3 +45,15 @@ def install() -> None:
         "sglang.srt.model_executor.model_runner.ModelRunner._extend_forward_kwargs",
         _keep_embedding_dtype,
     )
+
+
+def _gated_norm(original: Callable[..., Any], norm: Any, x: Any, gate: Any) -> Any:
+    gate = gate.sigmoid() if norm.activation == "sigmoid" else torch.nn.functional.silu(gate)
+    return torch.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.eps) * gate
+
+
+def install_for_hybrids() -> None:
+    """These Triton kernels ask the GPU for its size."""
+    norms = "sglang.kernels.ops.attention.fla"
+    wrap(f"{norms}.layernorm_gated.RMSNorm.forward", _gated_norm)
+    wrap(f"{norms}.fused_norm_gate.FusedRMSNormGated.forward", _gated_norm)

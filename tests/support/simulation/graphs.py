@@ -17,6 +17,7 @@ _EXECUTOR = "sglang.srt.model_executor"
 _RUNNER = f"{_EXECUTOR}.runner.decode_cuda_graph_runner"
 # A GPU runs each of these as a kernel, whatever their CPU versions read on the way.
 _KERNELS = [
+    "sglang_ddtree.ops.device.launch",
     "sglang_ddtree.ops.reference.attend",
     "sglang_ddtree.ops.tree_reference.expand",
     "sglang_ddtree.ops.gqa_reference.attend",
