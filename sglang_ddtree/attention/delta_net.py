@@ -102,7 +102,7 @@ class DeltaNetBackend(GDNAttnBackend):
         path: torch.Tensor,
         lengths: torch.Tensor,
     ) -> None:
-        """Takes the last pass's requests along their paths, and leaves the cache its checkpoints."""
+        """Takes the last pass's requests along their paths, and writes their checkpoints."""
         size, interval = len(batch.reqs), mamba_track_grid(batch.tree_cache.page_size)
         paths = self._slots[:size], path[:size], lengths[:size], width, prefix_lens
         checkpoints = batch.mamba_track_indices, interval

@@ -60,8 +60,8 @@ def attend_grouped(
     )
     if on_kernel:
         plan = step.gqa_plan(layer.tp_q_head_num, *keys.shape[1:], window)
-        options = {"v_scale": scales[1], "window": window, "sinks": sinks, "plan": plan}
-        out = ops.verify_gqa(by_node, keys, values, *layout, mask, scales[0], **options)
+        options: dict[str, Any] = {"v_scale": scales[1], "window": window, "sinks": sinks}
+        out = ops.verify_gqa(by_node, keys, values, *layout, mask, scales[0], plan=plan, **options)
     elif q.is_cuda:
         mask = step.block_mask(is_causal=True) if mask is None else mask
         sizes = step.branches or 1, device.gpu(q.device).sm_count

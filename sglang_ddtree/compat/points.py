@@ -38,9 +38,10 @@ _SINCE_1_0 = _ALL[_ALL.index("1.0.1") :]
 
 
 def _at(owner: str, releases: tuple[str, ...] = _ALL, **names: str) -> list[Point]:
-    """Members of a module or class under `sglang.srt`. Each keyword is a `Kind`."""
+    """Members of a module or class under `sglang.srt`, or of a kernel. Each keyword is a `Kind`."""
+    package = "sglang" if owner.startswith("kernels.") else "sglang.srt"
     return [
-        Point(f"sglang.srt.{owner}.{name}", Kind[kind.upper()], releases)
+        Point(f"{package}.{owner}.{name}", Kind[kind.upper()], releases)
         for kind, listed in names.items()
         for name in listed.split()
     ]
@@ -201,6 +202,8 @@ POINTS = (
     *_at(_RESULTS, hook="_mamba_check_track_boundary"),
     *_at("managers.schedule_batch.Req", _UNTIL_0_5, add="ddtree_kept"),
     *_at("managers.req.Req", _SINCE_1_0, add="ddtree_kept"),
+    *_at("kernels.ops.attention.fla.layernorm_gated.RMSNorm", hook="forward"),
+    *_at("kernels.ops.attention.fla.fused_norm_gate.FusedRMSNormGated", hook="forward"),
     # Context parallelism.
     *_at("distributed.parallel_state", hook="initialize_model_parallel", set="is_cuda"),
     *_at("layers.dcp.planner", hook="prepare_decode_context_parallel_metadata"),

@@ -114,7 +114,10 @@ class ExpertProblem:
 
     def compare(self) -> dict[str, dict[str, float]]:
         """Microseconds a layer and the error against float32, of ours and of Marlin."""
-        kernels = {"ddtree": our_kernel(self.device), "marlin": Marlin(self.device)}
+        kernels: dict[str, Kernel] = {
+            "ddtree": our_kernel(self.device),
+            "marlin": Marlin(self.device),
+        }
         return {
             name: {"error": self.error_of(kernel), "us": self.replay(kernel).microseconds_each()}
             for name, kernel in kernels.items()

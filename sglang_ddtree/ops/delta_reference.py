@@ -80,7 +80,8 @@ def recur(
     steps.keys.copy_(keys)
     steps.decays.copy_(-layer.a_log.to(precise).exp() * functional.softplus(a + layer.dt_bias))
     queries, keys = (x.repeat_interleave(heads // x.shape[1], 1) for x in (queries, keys))
-    nodes, states, out = len(inputs) // len(slots), [], inputs.new_empty(len(inputs), heads, dim)
+    nodes, out = len(inputs) // len(slots), inputs.new_empty(len(inputs), heads, dim)
+    states: list[torch.Tensor] = []
     for token, lineage in enumerate(_lineages(slots, len(inputs), mask)):
         before = states[lineage[-2]] if lineage[1:] else layer.states[slots[token // nodes]]
         recalled = (before.to(precise) @ keys[token, ..., None])[..., 0]

@@ -93,7 +93,7 @@ def as_resolved(args: Any, in_use: Collection[Part]) -> Iterator[Conflict]:
         yield from conflict(
             (Part.TREES, Part.GOVERNOR),
             f"verifying on the {backend} backend, which reads no tree mask and has one width",
-            f"Use --attention-backend {BACKEND}, with an MLA, Llama or Qwen model or with {ALGORITHM}",
+            f"Use --attention-backend {BACKEND}, with {ALGORITHM} or an MLA, Llama or Qwen model",
         )
     drafts_trees = Part.TREES in in_use and args.speculative_draft_model_path
     if drafts_trees and args.speculative_dflash_block_size < 2:

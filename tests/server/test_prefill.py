@@ -79,7 +79,7 @@ def test_a_sliding_drafters_trees_are_those_of_the_unsplit_kernel(served, start,
         (reply,) = generate(running, [(models.python_tokens(length), params)])
         return reply.tokens[0], paths_in(reply.meta["ddtree_steps"][1])
 
-    assert served.server.attention_paths()["drafter"] == {"decode": "triton (split KV)"}
+    assert "GQA kernel" in served.server.attention_paths()["drafter"]["decode"]
     (root, split), (same_root, unsplit) = first_tree(served), first_tree(start("unsplit-drafter"))
     shared = [path for path in unsplit if path in split]
     worst = max(abs(split[path] / unsplit[path] - 1) for path in shared)

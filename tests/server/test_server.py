@@ -101,7 +101,8 @@ def test_a_bad_request_leaves_the_server_up(served):
 
 def test_the_server_says_which_path_runs(served):
     if served.name.endswith("not-mla"):
-        assert served.server.log().count("ddtree: this is not an MLA model") == 1
+        assert served.server.log().count("ddtree: this is not an MLA model") == (not ON_GPU)
+        assert not ON_GPU or "GQA kernel" in served.server.attention_paths()["target"]["decode"]
         return
     paths = served.server.attention_paths()["target"]
     assert ("ddtree CUDA kernel" if ON_GPU else "torch reference") in paths["decode"]
@@ -132,7 +133,7 @@ def test_a_profile_shows_our_kernels_in_graphs_with_no_sync(served, sampling, tm
     for kernel in ("select", "expand", "accept", "move_accepted") if is_ddtree else ():
         assert launches(kernel) >= steps, kernel
     if served.name.endswith("not-mla"):
-        assert launches("verify_") == 0
+        assert launches("gqa") >= 2 * steps
         return
     assert launches("verify_") >= 4 * steps  # the target's layers
     assert graphs >= steps or not served.setup.uses_graphs

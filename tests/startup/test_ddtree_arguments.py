@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from transformers import Qwen3NextConfig
+from transformers import FalconH1Config, Qwen3NextConfig
 
 from bench.lib import head_drafters
 from sglang_ddtree import paths
@@ -94,11 +94,36 @@ def test_a_drafter_for_another_target_is_refused(resolve, tmp_path, changes, cau
         resolve(f"{DDTREE} --speculative-draft-model-path {tmp_path}")
 
 
-def test_a_hybrid_linear_attention_target_is_refused(resolve, tmp_path):
-    shutil.copytree(paths.MODELS / "target", tmp_path, dirs_exist_ok=True)
-    Qwen3NextConfig(architectures=["Qwen3NextForCausalLM"]).save_pretrained(tmp_path)
-    with pytest.raises(UnsupportedError, match="hybrid linear-attention"):
-        resolve(f"{DDTREE} --model-path {tmp_path}")
+def _resolve_target(resolve, folder, config, architecture, flags=""):
+    shutil.copytree(paths.MODELS / "target", folder, dirs_exist_ok=True)
+    config(architectures=[architecture]).save_pretrained(folder)
+    return resolve(f"--speculative-algorithm DDTREE --model-path {folder} {flags}")
+
+
+def test_a_hybrid_of_another_kind_is_refused(resolve, tmp_path):
+    with pytest.raises(UnsupportedError, match="hybrid linear-attention models other than"):
+        _resolve_target(resolve, tmp_path, FalconH1Config, "FalconH1ForCausalLM")
+
+
+def test_a_hybrid_keeps_checkpoints_for_the_prefix_cache(resolve, tmp_path):
+    args = _resolve_target(resolve, tmp_path, Qwen3NextConfig, "Qwen3NextForCausalLM")
+    assert args.mamba_radix_cache_strategy == "extra_buffer" and not args.disable_radix_cache
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--enable-linear-replayssm-spec", "ReplaySSM with a hybrid model"),
+        ("--mamba-radix-cache-strategy no_buffer", "another way to checkpoint"),
+        ("--enable-hierarchical-cache", r"\(--enable-hierarchical-cache\)"),
+        ("--enable-mixed-chunk", r"\(--enable-mixed-chunk\)"),
+        ("--speculative-ddtree-budget 65", "a budget of 65 with a hybrid model.*at most 64"),
+        ("--mamba-track-interval 64", "--mamba-track-interval 64.*at least 66"),
+    ],
+)
+def test_what_a_hybrid_cannot_have_is_named(resolve, tmp_path, flags, cause):
+    with pytest.raises(UnsupportedError, match=cause):
+        _resolve_target(resolve, tmp_path, Qwen3NextConfig, "Qwen3NextForCausalLM", flags)
 
 
 _MARKOV = {"markov_rank": 64, "markov_head_type": "vanilla"}

@@ -234,6 +234,7 @@ def test_drift_names_the_hooks_that_vanished_in_1_0():
         for each in drifts
         if each.change is drift.Change.VANISHED and each.point.kind is Kind.HOOK
     } == {
+        "_radix_topk",
         "_resolve_spec_v2_tokens",
         "get_alloc_reserve_per_decode",
         "get_req_to_token_extra_context_len",

@@ -40,6 +40,7 @@ def install() -> None:
     wrap(f"{grammars}.apply_vocab_mask", _apply_mask)
     sglang_api.select_on_cpu()
     wrap("torch.Tensor.record_stream", _skip_record_stream)
+    wrap("torch.get_device_module", lambda original, device=None: original(device or "cpu"))
     wrap("torch.cuda.synchronize", _skip)
     wrap(
         "sglang.srt.model_executor.model_runner.ModelRunner._extend_forward_kwargs",
