@@ -13,6 +13,7 @@ from sglang_ddtree.patches import (
     first_rank_picks,
     grammar_walk,
     kimi_drafting,
+    kimi_linear,
     memory_release,
     memory_reserve,
     mixed_chunks,
@@ -35,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 PATCHES = {
     "kimi-drafting": kimi_drafting,
+    "kimi-linear": kimi_linear,
     "speculators": speculators,
     "symmetric-memory": symmetric_memory,
     "allreduce-fusion": allreduce_fusion,
@@ -55,7 +57,8 @@ PATCHES = {
 def _unwanted(server_args: "ServerArgs", has_governor: bool) -> dict[str, str | None]:
     """Why each patch is not asked for, if it is not."""
     args = resolving_view(server_args)
-    is_kimi = kimi_drafting.ARCHITECTURE in model_config_of(server_args).hf_config.architectures
+    architectures = model_config_of(server_args).hf_config.architectures
+    is_kimi = kimi_drafting.ARCHITECTURE in architectures
     mixes = args.enable_mixed_chunk and args.speculative_algorithm
     gathers = args.enable_mixed_chunk and args.dcp_size > 1
 
@@ -67,6 +70,11 @@ def _unwanted(server_args: "ServerArgs", has_governor: bool) -> dict[str, str | 
             None
             if is_kimi and args.speculative_algorithm
             else "nothing drafts for a Kimi K2.5 model"
+        ),
+        "kimi-linear": (
+            None
+            if kimi_linear.ARCHITECTURE in architectures and args.speculative_draft_model_path
+            else "nothing drafts for Kimi Linear"
         ),
         "speculators": (
             None

@@ -30,6 +30,8 @@ void convolve(TensorView inputs, TensorView weights, Optional<TensorView> bias, 
   p.windows = floats(windows);
   p.input_stride = inputs.stride(0);
   p.slot_stride = windows.stride(0);
+  p.channel_stride = windows.stride(1);
+  p.place_stride = windows.stride(2);
   p.slots = indices(slots);
   p.trees = {data_or_null<uint8_t>(mask), int(inputs.size(0) / slots.size(0))};
   p.channels = weights.size(0);
@@ -84,10 +86,9 @@ ByLayer by_layer(const TensorView& tensor) {
   return {floats(tensor), tensor.stride(0), tensor.stride(1)};
 }
 
-void commit(TensorView states, TensorView windows, TensorView inputs, TensorView keys,
-            TensorView updates, TensorView decays, TensorView slots, TensorView path,
-            TensorView lengths, int width, TensorView prefix_lens,
-            Optional<TensorView> checkpoint_slots, int interval, int64_t stream) {
+Paths paths_of(const TensorView& slots, const TensorView& path, const TensorView& lengths,
+               int width, const TensorView& prefix_lens,
+               const Optional<TensorView>& checkpoint_slots, int interval, int64_t layer_tokens) {
   Paths paths;
   paths.nodes = data<int64_t>(path);
   paths.lengths = indices(lengths);
@@ -97,14 +98,30 @@ void commit(TensorView states, TensorView windows, TensorView inputs, TensorView
   paths.longest = path.size(1);
   paths.width = width;
   paths.interval = interval;
-  paths.layer_tokens = decays.size(1);
-  const int layers = states.size(0), batch = slots.size(0);
+  paths.layer_tokens = layer_tokens;
+  return paths;
+}
+
+void commit(TensorView states, TensorView keys, TensorView updates, TensorView decays,
+            TensorView slots, TensorView path, TensorView lengths, int width,
+            TensorView prefix_lens, Optional<TensorView> checkpoint_slots, int interval,
+            int64_t stream) {
+  const Paths paths = paths_of(slots, path, lengths, width, prefix_lens, checkpoint_slots, interval,
+                               decays.size(1));
   const Steps steps = steps_of(keys, updates, decays);
-  const dim3 of_states(layers * steps.heads * steps.value_dim / kBlockRows, batch);
-  launch_grid(ddtree_delta_commit, of_states, kThreads, stream, paths, steps, by_layer(states));
-  const Windows w = {by_layer(windows), floats(inputs), int(windows.size(2)), int(windows.size(3))};
-  const dim3 of_windows(layers * ceil_div(w.channels, kThreads), batch);
-  launch_grid(ddtree_delta_shift, of_windows, kThreads, stream, paths, w);
+  const dim3 grid(states.size(0) * steps.heads * steps.value_dim / kBlockRows, slots.size(0));
+  launch_grid(ddtree_delta_commit, grid, kThreads, stream, paths, steps, by_layer(states));
+}
+
+void shift(TensorView windows, TensorView inputs, TensorView slots, TensorView path,
+           TensorView lengths, int width, TensorView prefix_lens,
+           Optional<TensorView> checkpoint_slots, int interval, int64_t stream) {
+  const Paths paths = paths_of(slots, path, lengths, width, prefix_lens, checkpoint_slots, interval,
+                               inputs.size(1));
+  const Windows w = {by_layer(windows),    floats(inputs),    int(windows.size(2)),
+                     int(windows.size(3)), windows.stride(2), windows.stride(3)};
+  const dim3 grid(windows.size(0) * ceil_div(w.channels, kThreads), slots.size(0));
+  launch_grid(ddtree_delta_shift, grid, kThreads, stream, paths, w);
 }
 
 // The compiler's report covers static shared memory only.
@@ -115,6 +132,7 @@ int64_t dynamic_shared_bytes(int nodes) { return recurrence_of(nodes, true).shar
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(convolve, convolve);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(recur, recur);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(commit, commit);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(shift, shift);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(dynamic_shared_bytes, dynamic_shared_bytes);
 
 }  // namespace ddtree::delta

@@ -77,6 +77,7 @@ struct Windows {
   ByLayer by_layer;  // each [channels, length], oldest first
   Floats inputs;     // [tokens, channels]
   int channels, length;
+  int64_t channel_stride, place_stride;
 };
 
 // A thread has one channel. It shifts oldest first, so it reads no place that it has written.
@@ -86,16 +87,16 @@ __global__ void __launch_bounds__(kThreads) ddtree_delta_shift(Paths paths, Wind
   const int channel = blockIdx.x % tiles * kThreads + threadIdx.x;
   if (channel >= w.channels) return;
   const Floats& windows = w.by_layer.values;
-  const auto first = [&](int64_t slot) {
-    return w.by_layer.first(layer, slot) + channel * w.length;
+  const auto at = [&](int64_t slot, int place) {
+    return w.by_layer.first(layer, slot) + channel * w.channel_stride + place * w.place_stride;
   };
   const auto shift = [&](int steps, int64_t slot) {
     for (int place = 0; place < w.length; ++place) {
       const int step = steps + place - w.length;
       const float value = step < 0
-                              ? windows[first(paths.slots[request]) + steps + place]
+                              ? windows[at(paths.slots[request], steps + place)]
                               : w.inputs[paths.token(layer, request, step) * w.channels + channel];
-      windows.set(first(slot) + place, value);
+      windows.set(at(slot, place), value);
     }
   };
   const int checkpoint = paths.checkpoint(request);

@@ -11,7 +11,7 @@ struct ConvolveParams {
   Floats inputs;         // [tokens, channels], with rows `input_stride` apart
   Floats weights, bias;  // [channels, taps] and [channels]; the bias may be null
   Floats windows;        // [slots, channels, taps - 1], oldest first
-  int64_t input_stride, slot_stride;
+  int64_t input_stride, slot_stride, channel_stride, place_stride;
   Indices slots;
   Trees trees;
   int channels, taps;
@@ -57,15 +57,16 @@ __global__ void __launch_bounds__(kConvolveThreads) ddtree_delta_convolve(const 
   Ancestors ancestors(p.trees, request, node);
   if (channel >= p.channels) return;
 
-  int64_t window_end = p.slots[request] * p.slot_stride + (channel + 1) * (p.taps - 1);
+  const int64_t window = p.slots[request] * p.slot_stride + channel * p.channel_stride;
+  int place = p.taps - 1;
   float sum = p.bias.data == nullptr ? 0 : p.bias[channel];
 #pragma unroll 4
   for (int tap = p.taps - 1; tap >= 0; --tap) {
     int source = ancestors.next();
     if (tap == p.taps - 1) source = node;
     const int64_t at = (token - node + source) * p.input_stride + channel;
-    sum +=
-        p.weights[channel * p.taps + tap] * (source < 0 ? p.windows[--window_end] : p.inputs[at]);
+    const float value = source < 0 ? p.windows[window + --place * p.place_stride] : p.inputs[at];
+    sum += p.weights[channel * p.taps + tap] * value;
   }
   p.out.set(token * p.channels + channel, sum / (1 + expf(-sum)));
   p.kept_inputs.set(token * p.channels + channel, p.inputs[token * p.input_stride + channel]);

@@ -1,4 +1,4 @@
-"""Joins our backend to SGLang's for a hybrid model's gated delta nets, or to our own for them."""
+"""Joins our backend to SGLang's for a hybrid model's recurrent layers, or to our own for them."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ from sglang_ddtree.compat import hooks
 from sglang_ddtree.compat.cpu import hooks as cpu_hooks
 from sglang_ddtree.compat.resolution import uses_ddtree
 from sglang_ddtree.names import ALGORITHM, BACKEND
-from sglang_ddtree.settings.hybrids import has_delta_nets
+from sglang_ddtree.settings.hybrids import has_kda, is_served
 from sglang_ddtree.settings.refusals import Part, refuse
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def install_hooks() -> None:
 
 def _join(original: Callable[..., Any], runner: "ModelRunner", full: Any) -> Any:
     """On Blackwell alone, SGLang asserts that the backend has one of a few names."""
-    if not has_delta_nets(runner.model_config):
+    if not is_served(runner.model_config):
         return original(runner, full)
     names = runner.prefill_attention_backend_str, runner.decode_attention_backend_str
     shown = ("triton" if name == BACKEND else name for name in names)
@@ -38,13 +38,14 @@ def _join(original: Callable[..., Any], runner: "ModelRunner", full: Any) -> Any
 
 def _our_class(runner: "ModelRunner") -> type | None:
     from sglang_ddtree.attention.delta_net import DeltaNetBackend
-    from sglang_ddtree.attention.delta_net_cpu import CpuDeltaNetBackend
+    from sglang_ddtree.attention.kda import KdaBackend
+    from sglang_ddtree.attention.recurrent_cpu import CpuDeltaNetBackend, CpuKdaBackend
 
-    has_trees = uses_ddtree(get_server_args())
+    has_trees, is_kda = uses_ddtree(get_server_args()), has_kda(runner.model_config)
     if runner.device != "cpu":
-        return DeltaNetBackend if has_trees else None
+        return (KdaBackend if is_kda else DeltaNetBackend) if has_trees else None
     if get_spec().speculative_algorithm and not has_trees:
         what = f"{get_spec().speculative_algorithm} with a hybrid model on a CPU"
         raise refuse(Part.ATTENTION, what, f"Use a GPU, or {ALGORITHM}")
     cpu_hooks.install_for_hybrids()
-    return CpuDeltaNetBackend
+    return CpuKdaBackend if is_kda else CpuDeltaNetBackend

@@ -191,7 +191,12 @@ POINTS = (
     *_at("layers.radix_attention.RadixAttention", set="v_scale_float"),
     *_at("models.deepseek_v2.DeepseekV2AttentionMLA", set="current_attention_backend"),
     *_at(f"{_MHA}.DeepseekMHAForwardMixin", set="chunked_prefix_cache_threshold"),
-    # Gated delta nets.
+    # Hybrid models.
+    *_at("models.kimi_linear.KimiLinearForCausalLM", add="set_dflash_layers_to_capture"),
+    *_at(
+        "layers.attention.hybrid_linear_attn_backend.HybridLinearAttnBackend",
+        use="_scatter_speculative_state_with_mask",
+    ),
     *_at("layers.attention.attention_registry", hook="attn_backend_wrapper"),
     *_at(
         "model_executor.model_runner.ModelRunner",

@@ -9,7 +9,7 @@ import torch
 
 from sglang_ddtree.measure.trees import random_masks
 from sglang_ddtree.ops import delta, delta_reference
-from sglang_ddtree.ops.delta_reference import DeltaLayer
+from sglang_ddtree.ops.delta_reference import DeltaLayer, Paths
 from sglang_ddtree.ops.timing import Replay
 
 MOST_ERROR = 1e-2
@@ -76,8 +76,9 @@ class DeltaNet:
         slots: torch.Tensor,
         mask: torch.Tensor | None,
     ) -> torch.Tensor:
-        layer, rest = self.layer(index), (slots, mask, self.steps.at(index))
-        return delta.recur(layer, delta.convolve(layer, inputs, *rest), (a, b), *rest)
+        layer, steps = self.layer(index), self.steps.at(index)
+        mixed = delta.convolve(layer, inputs, slots, mask, steps.inputs)
+        return delta.recur(layer, mixed, (a, b), slots, mask, steps)
 
 
 class DeltaProblem:
@@ -115,8 +116,8 @@ class DeltaProblem:
 
     def ours(self) -> dict[str, float]:
         net, lengths = self.net, self._slots + self._path.shape[1]
-        paths = self._slots, self._path, lengths, self.nodes, lengths
-        commit = functools.partial(delta.commit, net.states, net.windows, net.steps, *paths)
+        paths = Paths(self._slots, self._path.contiguous(), lengths, self.nodes, lengths)
+        commit = functools.partial(delta.commit, net.states, net.windows, net.steps, paths)
         return self._measure(self.verify, commit)
 
     def sglangs(self) -> dict[str, float]:

@@ -7,7 +7,7 @@ Tokens come by request, as many for each. On a GPU nothing here waits for the de
 import torch
 
 from sglang_ddtree.ops import checks, delta_reference, device
-from sglang_ddtree.ops.delta_reference import DeltaLayer, Steps
+from sglang_ddtree.ops.delta_reference import DeltaLayer, Paths, Steps
 
 MAX_NODES = 65
 KEY_DIM = 128
@@ -39,27 +39,24 @@ def _check(inputs: torch.Tensor, slots: torch.Tensor, mask: torch.Tensor | None,
     checks.check_mask(mask, len(slots), nodes)
 
 
-def _expect_dense(name: str, one_slot: torch.Tensor) -> None:
-    if not one_slot.is_contiguous():
-        raise ValueError(f"each slot of {name} must be contiguous")
-
-
 def convolve(
     layer: DeltaLayer,
     inputs: torch.Tensor,
     slots: torch.Tensor,
     mask: torch.Tensor | None,
-    steps: Steps,
+    kept: torch.Tensor,
 ) -> torch.Tensor:
-    """The short convolution and its SiLU of [tokens, C] inputs, along each node's ancestors."""
-    _check(inputs, slots, mask, len(steps.inputs))
+    """The short convolution and its SiLU of [tokens, C] inputs, along each node's ancestors.
+
+    It copies the inputs to `kept`, for `shift`.
+    """
+    _check(inputs, slots, mask, len(kept))
     if not device.has_kernels(inputs):
-        steps.inputs[: len(inputs)] = inputs
+        kept[: len(inputs)] = inputs
         return delta_reference.convolve(layer, inputs, slots, mask)
-    _expect_dense("windows", layer.windows[0])
     out, bias = inputs.new_empty(inputs.shape), None if layer.bias is None else layer.bias.detach()
     model = layer.weights.detach().contiguous(), bias, layer.windows
-    arguments = _by_row(inputs), *model, slots, mask, out, steps.inputs
+    arguments = _by_row(inputs), *model, slots, mask, out, kept
     device.launch(inputs.device, device.DELTA, "convolve", *arguments)
     return out
 
@@ -85,7 +82,8 @@ def recur(
         raise ValueError(
             f"need keys of {KEY_DIM} and values in {VALUE_TILE}s, not {key_dim}, {dim}"
         )
-    _expect_dense("states", layer.states[0])
+    if not layer.states[0].is_contiguous():
+        raise ValueError("each slot of states must be contiguous")
     out = inputs.new_empty(len(inputs), heads, dim)
     model = layer.a_log.detach(), layer.dt_bias.detach(), layer.states
     arguments = inputs.contiguous(), *map(_by_row, gates), *model, slots, mask, *steps[1:], out
@@ -97,31 +95,18 @@ def _by_row(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.stride(1) == 1 else tensor.contiguous()
 
 
-def commit(
-    states: torch.Tensor,
-    windows: torch.Tensor,
-    steps: Steps,
-    slots: torch.Tensor,
-    path: torch.Tensor,
-    lengths: torch.Tensor,
-    width: int,
-    prefix_lens: torch.Tensor,
-    checkpoint_slots: torch.Tensor | None = None,
-    interval: int = 1,
-) -> None:
-    """Advances all layers' states and windows along each request's accepted path.
+def commit(states: torch.Tensor, windows: torch.Tensor, steps: Steps, paths: Paths) -> None:
+    """Advances [layers, slots, H, V, K] states, and their windows, along the accepted paths."""
+    if device.has_kernels(states):
+        device.launch(states.device, device.DELTA, "commit", states, *steps[1:], *paths)
+    else:
+        delta_reference.commit(states, steps, paths)
+    shift(windows, steps.inputs, paths)
 
-    Args:
-        states: [layers, slots, H, V, K].
-        windows: [layers, slots, C, taps - 1].
-        steps: Of all layers, from a pass over trees of `width` nodes.
-        slots: [B].
-        path: [B, longest] int64 nodes, of which the first `lengths` count.
-        prefix_lens: [B], the tokens that the states have seen.
-        checkpoint_slots: [B]. A path that reaches a multiple of `interval` tokens also leaves its
-            state at that point here, unless the slot is negative.
-    """
-    paths = slots, path.contiguous(), lengths, width, prefix_lens, checkpoint_slots, interval
-    if not device.has_kernels(states):
-        return delta_reference.commit(states, windows, steps, *paths)
-    device.launch(states.device, device.DELTA, "commit", states, windows, *steps, *paths)
+
+def shift(windows: torch.Tensor, inputs: torch.Tensor, paths: Paths) -> None:
+    """Advances [layers, slots, C, taps - 1] windows, by the inputs that `convolve` kept."""
+    if device.has_kernels(windows):
+        device.launch(windows.device, device.DELTA, "shift", windows, inputs, *paths)
+    else:
+        delta_reference.shift(windows, inputs, paths)

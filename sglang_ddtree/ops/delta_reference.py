@@ -34,6 +34,20 @@ class Steps(NamedTuple):
         return Steps(*(part[index] for part in self))
 
 
+class Paths(NamedTuple):
+    """What each of B requests has accepted of its tree."""
+
+    slots: torch.Tensor  # [B]
+    nodes: torch.Tensor  # [B, longest] int64, contiguous, of which the first `lengths` count
+    lengths: torch.Tensor  # [B]
+    width: int  # of the trees
+    prefix_lens: torch.Tensor  # [B], the tokens that the states have seen
+    # [B]. A path that reaches a multiple of `interval` tokens also leaves its state at that point
+    # here, unless the slot is negative.
+    checkpoint_slots: torch.Tensor | None = None
+    interval: int = 1
+
+
 def _lineages(slots: torch.Tensor, tokens: int, mask: torch.Tensor | None) -> Iterator[list[int]]:
     """For each token, the tokens that it follows and then the last that it sees."""
     nodes = tokens // len(slots)
@@ -92,34 +106,36 @@ def recur(
     return out
 
 
-def replay(
-    states: torch.Tensor, windows: torch.Tensor, steps: Steps, source: int, target: int
-) -> None:
+def replay(states: torch.Tensor, steps: Steps, source: int, target: int) -> None:
     """Takes slot `source` of all layers through [layers, tokens, ...] steps, into slot `target`."""
     state = states[:, source].to(steps.updates.dtype)
     for step in zip(*(part.unbind(1) for part in steps), strict=True):
         state = advance(state, Steps(*step))
     states[:, target] = state
-    text = torch.cat([windows[:, source], steps.inputs.mT.to(windows.dtype)], -1)
+
+
+def append(windows: torch.Tensor, inputs: torch.Tensor, source: int, target: int) -> None:
+    """The same for windows, and [layers, tokens, C] inputs."""
+    text = torch.cat([windows[:, source], inputs.mT.to(windows.dtype)], -1)
     windows[:, target] = text[..., -windows.shape[-1] :]
 
 
-def commit(
-    states: torch.Tensor,
-    windows: torch.Tensor,
-    steps: Steps,
-    slots: torch.Tensor,
-    path: torch.Tensor,
-    lengths: torch.Tensor,
-    width: int,
-    prefix_lens: torch.Tensor,
-    checkpoint_slots: torch.Tensor | None,
-    interval: int,
-) -> None:
-    for request, (slot, length) in enumerate(zip(slots.tolist(), lengths.tolist(), strict=True)):
-        tokens = request * width + path[request, :length]
-        before = interval - int(prefix_lens[request]) % interval
-        if checkpoint_slots is not None and checkpoint_slots[request] >= 0 and before <= length:
-            early = steps.at((slice(None), tokens[:before]))
-            replay(states, windows, early, slot, int(checkpoint_slots[request]))
-        replay(states, windows, steps.at((slice(None), tokens)), slot, slot)
+def _moves(paths: Paths) -> Iterator[tuple[torch.Tensor, int, int]]:
+    """Tokens, with their source and target slots. A checkpoint comes before its path."""
+    for request, slot in enumerate(paths.slots.tolist()):
+        tokens = request * paths.width + paths.nodes[request, : paths.lengths[request]]
+        before = paths.interval - int(paths.prefix_lens[request]) % paths.interval
+        kept = -1 if paths.checkpoint_slots is None else int(paths.checkpoint_slots[request])
+        if kept >= 0 and before <= len(tokens):
+            yield tokens[:before], slot, kept
+        yield tokens, slot, slot
+
+
+def commit(states: torch.Tensor, steps: Steps, paths: Paths) -> None:
+    for tokens, source, target in _moves(paths):
+        replay(states, steps.at((slice(None), tokens)), source, target)
+
+
+def shift(windows: torch.Tensor, inputs: torch.Tensor, paths: Paths) -> None:
+    for tokens, source, target in _moves(paths):
+        append(windows, inputs[:, tokens], source, target)

@@ -46,21 +46,30 @@ def family_of(model: "ModelConfig") -> str:
 
 
 def has_delta_nets(model: "ModelConfig") -> bool:
-    """Whether it is one of the hybrids that we have kernels for."""
     return family_of(model) in FAMILIES
 
 
+def has_kda(model: "ModelConfig") -> bool:
+    """Kimi Linear and Kimi K3, whose other layers have MLA."""
+    return family_of(model) == "kimi_linear"
+
+
+def is_served(model: "ModelConfig") -> bool:
+    return has_delta_nets(model) or has_kda(model)
+
+
 def against_trees(args: Any, model: "ModelConfig") -> Iterator[tuple[str, str]]:
-    """What DDTREE cannot do with a model that `has_delta_nets`, each with its remedy."""
+    """What DDTREE cannot do with a model that `is_served`, each with its remedy."""
     from sglang_ddtree.ops.delta import KEY_DIM, MAX_NODES, VALUE_TILE
 
     for feature in _REFUSED:
         for flag in feature.flags_in_use(args):
             yield f"{feature.what} with a hybrid model ({flag})", feature.remedy
     text, width = model.hf_text_config, args.speculative_num_draft_tokens
-    keys, values = text.linear_key_head_dim, text.linear_value_head_dim
-    if keys != KEY_DIM or values % VALUE_TILE:
-        yield f"delta nets with keys of {keys} and values of {values}", "Serve another model"
+    if has_delta_nets(model):
+        keys, values = text.linear_key_head_dim, text.linear_value_head_dim
+        if keys != KEY_DIM or values % VALUE_TILE:
+            yield f"delta nets with keys of {keys} and values of {values}", "Serve another model"
     if width > MAX_NODES:
         remedy = f"Set {BUDGET_FLAG} to at most {MAX_NODES - 1}"
         yield f"a budget of {width - 1} with a hybrid model", remedy

@@ -27,19 +27,21 @@ def conflicts(args: Any, target: "ModelConfig", in_use: Collection[Part]) -> Ite
         if _is_sparse(target):
             yield Conflict((Part.ATTENTION,), *_SPARSE)
     branching = tuple(part for part in (Part.TREES, Part.GOVERNOR) if part in in_use)
-    if branching and hybrids.has_delta_nets(target):
+    if branching and hybrids.is_served(target):
         if Part.TREES in in_use:
             yield from (Conflict((Part.TREES,), *f) for f in hybrids.against_trees(args, target))
         else:
             yield Conflict(branching, "a hybrid model without DDTREE", "Use DDTREE")
     elif branching and _is_hybrid(target):
-        what = "hybrid linear-attention models other than Qwen3-Next, Qwen3.5 and Qwen3.6"
+        what = "hybrid linear-attention models other than Qwen's and Kimi's"
         yield Conflict(branching, what, _ANOTHER_MODEL)
     if Part.DEFRAG in in_use and (target.is_hybrid_swa or _is_hybrid(target)):
         yield Conflict((Part.DEFRAG,), "hybrid models, which have several pools", _ANOTHER_MODEL)
     if Part.SHARDS in in_use:
         if obstacle := not _is_sparse(target) and kernel_obstacle(target):
             yield Conflict((Part.SHARDS,), f"this target: {obstacle}", _ANOTHER_MODEL)
+        if hybrids.has_kda(target):
+            yield Conflict((Part.SHARDS,), "hybrid models", _ANOTHER_MODEL)
         if getattr(target.hf_text_config, "llama_4_scaling", None):
             yield Conflict((Part.SHARDS,), "Llama 4's scaling of queries", _ANOTHER_MODEL)
     drafts_trees = Part.TREES in in_use and args.speculative_draft_model_path
@@ -76,7 +78,7 @@ def kernel_obstacle(model: "ModelConfig") -> str | None:
     latent, rope = model.kv_lora_rank, model.qk_rope_head_dim
     if (latent, rope) != (LATENT_DIM, ROPE_DIM):
         return f"this model's latent is {latent} + {rope} wide, not {LATENT_DIM} + {ROPE_DIM}"
-    if model.is_hybrid_swa or _is_hybrid(model):
+    if model.is_hybrid_swa or (_is_hybrid(model) and not hybrids.has_kda(model)):
         return "this model mixes MLA with other kinds of attention"
     return None
 

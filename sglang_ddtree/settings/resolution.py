@@ -79,7 +79,7 @@ def _check_models(server_args: "ServerArgs", sglang_step: Step) -> None:
     raise_if_any(models.conflicts(args, model_config_of(server_args), in_use), in_use)
     if Part.ATTENTION in in_use:
         _choose_attention(server_args)
-    if hybrids.has_delta_nets(model_config_of(server_args)):
+    if hybrids.is_served(model_config_of(server_args)):
         _keep_checkpoints(server_args)
     sglang_step(server_args)
 
@@ -127,7 +127,7 @@ def _resolve_speculation(server_args: "ServerArgs", sglang_step: Step) -> None:
     """Lets SGLang settle everything about the drafter, by showing it names that it knows."""
     args, in_use = resolving_view(server_args), parts_in_use(server_args)
     with contextlib.ExitStack() as shown:
-        if Part.GOVERNOR in in_use and not hybrids.has_delta_nets(model_config_of(server_args)):
+        if Part.GOVERNOR in in_use and not hybrids.is_served(model_config_of(server_args)):
             # Left unset, SGLang would make it 48. Any other value keeps the limit of plain serving.
             # A hybrid's pool of states needs a number.
             most = args.max_running_requests or DEFAULT_MAX_BATCH

@@ -7,7 +7,7 @@ import torch
 from sglang.srt.runtime_context import mamba_track_grid
 
 from sglang_ddtree.compat import hooks
-from sglang_ddtree.settings.hybrids import has_delta_nets
+from sglang_ddtree.settings.hybrids import has_delta_nets, is_served
 
 if TYPE_CHECKING:
     from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
@@ -30,14 +30,15 @@ class States(Protocol):
 
 
 def states_of(runner: "ModelRunner") -> States | None:
-    return runner.attn_backend.linear_attn_backend if has_delta_nets(runner.model_config) else None
+    return runner.attn_backend.linear_attn_backend if is_served(runner.model_config) else None
 
 
 def install_hooks(runner: "ModelRunner") -> None:
-    """Before the pools are sized, so that SGLang sets no state aside for each node."""
+    """Before the pools are sized, so that SGLang keeps no state for each node of a delta net."""
     if has_delta_nets(runner.model_config):
         pools = "sglang.srt.mem_cache.kv_cache_configurator"
         hooks.wrap(f"{pools}._pd_prefill_skips_mamba_spec_state", lambda original: True)
+    if is_served(runner.model_config):
         processor = f"{_RESULTS}.SchedulerBatchResultProcessor"
         hooks.wrap(f"{processor}._mamba_check_track_boundary", _checkpoint_of_whole_run)
 

@@ -9,6 +9,7 @@ import torch
 
 from sglang_ddtree.measure.delta_problem import DeltaNet, DeltaSizes
 from sglang_ddtree.ops import delta
+from sglang_ddtree.ops.delta_reference import Paths
 from tests.ops.test_tree import device, kernel_device  # noqa: F401
 from tests.support.cases import random_parents, tree_mask
 from tests.support.setups import ON_GPU
@@ -74,6 +75,12 @@ def test_every_node_gets_the_recurrence_along_its_own_path(device, nodes):
     check_paths(DeltaNet(SMALL, 2 * nodes, device), nodes, masks_of(nodes, 2, device), device)
 
 
+def test_windows_laid_out_as_kdas_are(kernel_device):
+    net = DeltaNet(SMALL, 18, kernel_device)
+    net.windows = net.windows.mT.contiguous().mT
+    check_paths(net, 9, masks_of(9, 2, kernel_device), kernel_device)
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("state_dtype", [FP32, BF16, FP16])
 def test_the_deepest_chain_in_every_dtype(kernel_device, dtype, state_dtype):
@@ -110,12 +117,14 @@ def test_a_commit_leaves_the_paths_state_and_a_checkpoint_inside_it(device, ahea
     """The paths have 5, 1 and 5 nodes. The last request has no slot for a checkpoint."""
     net = DeltaNet(SMALL, 40, device, layers=2, slots=7, state_dtype=state_dtype)
     mask = tree_mask([-1, 0, 0, 2, 1, 3, 3, 6, 5]).repeat(3, 1, 1).to(device)
+    if ahead % 2:  # as SGLang lays out KDA's windows
+        net.windows = net.windows.mT.contiguous().mT
     slots, kept = (torch.tensor(own, device=device) for own in ([3, 1, 5], [2, 6, -1]))
     given, before = [net.draw(27), net.draw(27)], copy.deepcopy(net)
     verify(net, given, slots, mask)
     path, lengths = paths_to(mask, [7, 0, 8])
     lens = torch.full_like(slots, 3 * 64 - ahead)
-    delta.commit(net.states, net.windows, net.steps, slots, path, lengths, 9, lens, kept, 64)
+    delta.commit(net.states, net.windows, net.steps, Paths(slots, path, lengths, 9, lens, kept, 64))
 
     written = {int(slot): (row, int(lengths[row])) for row, slot in enumerate(slots)}
     written |= {int(kept[row]): (row, ahead) for row in (0, 1) if ahead <= lengths[row]}
@@ -141,13 +150,13 @@ def test_the_state_does_not_drift(kernel_device):
     for _ in range(commits):
         inputs, *gates = net.draw(8)
         delta.recur(net.layer(0), inputs, gates, slots, mask, net.steps.at(0))
-        delta.commit(net.states, net.windows, net.steps, slots, path, lengths, 8, lengths)
+        delta.commit(net.states, net.windows, net.steps, Paths(slots, path, lengths, 8, lengths))
         for dtype, states in peers.items():
             steps = delta.allocate_steps(states, net.windows, 5, dtype)
             layer, own = dataclasses.replace(net.layer(0), states=states[0]), path[0]
             on_path = inputs[own], [gate[own] for gate in gates]
             delta.delta_reference.recur(layer, *on_path, slots, None, steps.at(0))
-            delta.delta_reference.replay(states, net.windows.clone(), steps, 0, 0)
+            delta.delta_reference.replay(states, steps, 0, 0)
     exact, plain = (states[0, 0] for states in peers.values())
     assert error(net.states[0, 0], exact) < 1.5 * error(plain, exact) < 1e-5
 

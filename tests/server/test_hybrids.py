@@ -1,4 +1,4 @@
-"""DDTREE on small hybrids of gated delta nets and GQA, judged by transformers' own forward pass.
+"""DDTREE on small hybrids of recurrent and attention layers, judged by transformers' forward pass.
 
 Their random weights draft nothing right, so the trees are dictated.
 """
@@ -13,8 +13,9 @@ from tests.support.servers import generate, governor_of, on, switching
 from tests.support.setups import ON_GPU
 
 INTERVAL = 64  # between checkpoints
-_HYBRIDS = on("hybrid", "hybrid-two-ranks")
-_AND_IN_THE_SIMULATOR = on("hybrid", "hybrid-two-ranks", "hybrid-simulated")
+_QWENS = "hybrid", "hybrid-two-ranks"
+_HYBRIDS = on(*_QWENS, "kda")
+_AND_IN_THE_SIMULATOR = on(*_QWENS, "kda", "hybrid-simulated")
 
 
 @functools.cache
@@ -56,7 +57,7 @@ def test_a_batch_that_changes_width_and_size(served):
     assert_no_slot_is_lost(served)
 
 
-@_HYBRIDS
+@on(*_QWENS)
 def test_the_servers_own_trees_and_widths(served):
     prompt = prompt_of(10) * 4
     ask(served, (prompt, {**GREEDY, "max_new_tokens": 30}))
@@ -73,7 +74,7 @@ def test_a_cached_prefix_that_ends_inside_an_accepted_run(served, width):
     assert second.meta["cached_tokens"] == INTERVAL
 
 
-@_HYBRIDS
+@on(*_QWENS)
 @pytest.mark.parametrize(("length", "count", "cached"), [(55, 11, 1), (122, 3, 0), (60, 66, 0)])
 def test_a_stop_inside_a_run_leaves_the_cache_no_wrong_checkpoint(served, length, count, cached):
     """Runs have nine tokens. The first case's last run follows a checkpoint closely, and those of
@@ -102,7 +103,7 @@ def test_verifying_the_tree_as_a_chain_would_show(served):
     assert_no_slot_is_lost(served)
 
 
-@_AND_IN_THE_SIMULATOR
+@on(*_QWENS, "hybrid-simulated")
 def test_no_state_is_set_aside_for_each_node(served):
     assert "intermediate_ssm_state_cache" not in served.server.log()
     assert "ssm_state size" in served.server.log()

@@ -250,6 +250,25 @@ def write_qwen3_next(folder):
     return _write_hybrid(folder, transformers.Qwen3NextForCausalLM(config))
 
 
+def write_kimi_linear(folder):
+    """The same with KDA and MLA, and no experts."""
+    tokenizer().save_pretrained(folder)
+    layers = {"kda_layers": [1, 2, 3], "full_attn_layers": [4]}
+    config = transformers.KimiLinearConfig(
+        **{key: _QWEN3[key] for key in _QWEN3 if key not in ("head_dim", "num_key_value_heads")}
+        | {"num_hidden_layers": 4, "first_k_dense_replace": 4, "mla_use_nope": True},
+        linear_attn_config={"head_dim": 32, "num_heads": 2, "short_conv_kernel_size": 4, **layers},
+        **dict.fromkeys(("num_key_value_heads", "pad_token_id", "bos_token_id")),
+    )
+    torch.manual_seed(0)
+    file = _write_hybrid(folder, transformers.KimiLinearForCausalLM(config)) / "model.safetensors"
+    dense = {name.replace("block_sparse_moe", "mlp"): w for name, w in load_file(file).items()}
+    save_file(dense, file, {"format": "pt"})  # as Moonshot publishes them
+    config.dtype = None  # which SGLang would give one weight, whatever --dtype says
+    config.save_pretrained(folder)
+    return folder
+
+
 def write_qwen3_drafter(folder, target_layers=2):
     """The bundled DFlash drafter, cut to fit the Qwen3 targets, whose output it cannot guess."""
     shutil.copytree(paths.MODELS / "dflash", folder)

@@ -448,6 +448,12 @@ SETUPS = {
         env=rigging.SIMULATED_KERNELS,
         needs="cpu",
     ),
+    "kda": _hybrid(
+        "demo-ddtree",
+        "",
+        write_model=models.write_kimi_linear,
+        write_drafter=functools.partial(models.write_qwen3_drafter, target_layers=4),
+    ),
     # It has no MLA either, and on a CPU it verifies on Triton's kernel in the interpreter.
     "ddtree-images": Setup(
         "demo-ddtree",

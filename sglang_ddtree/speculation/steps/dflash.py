@@ -133,9 +133,9 @@ class TreeSteps(DFlashSteps):
     def __init__(self, worker: Any) -> None:
         super().__init__(worker)
         self._shape = lone_root_shape(len(self._ones), worker.device)  # the batch's rows are read
-        self._can_replay = can_replay(worker.model_runner)
-        self._replay: DecodeReplay | None = None
         self._states = states_of(worker.model_runner)
+        self._can_replay = self._states is None and can_replay(worker.model_runner)
+        self._replay: DecodeReplay | None = None
 
     def speculate(self, batch: "ScheduleBatch", width: int, **options: Any) -> tuple[Any, Evidence]:
         callbacks = options.get("on_publish"), options.get("grammar_barrier")
