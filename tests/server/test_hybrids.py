@@ -109,3 +109,8 @@ def test_no_state_is_set_aside_for_each_node(served):
     assert "ssm_state size" in served.server.log()
     if ON_GPU or served.name.endswith("simulated"):
         assert "GQA kernel" in served.server.attention_paths()["target"]["decode"]
+
+
+@on("hybrid")
+def test_it_passes_the_assertion_that_only_sm120_reaches(served):
+    assert "joined as on sm_120" in served.server.log()

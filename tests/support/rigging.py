@@ -10,6 +10,7 @@ import os
 import sys
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ UNUSED_TOKEN = 5  # the drafter's mask, which the target never picks
 SIMULATED_GRAPHS = {"RIGGING_GRAPHS": str(not torch.cuda.is_available())}
 INTERPRETED_TRITON = {"RIGGING_TRITON": str(not torch.cuda.is_available())}
 SIMULATED_KERNELS = {"RIGGING_KERNELS": "True", **SIMULATED_GRAPHS, **INTERPRETED_TRITON}
+JOINED_AS_ON_SM120 = {"RIGGING_SM120": "True"}  # where SGLang asserts a hybrid's backend
 SLOW_RANK = {"RIGGING_SLOW_RANK": "True"}
 OLD_KIMI = {"RIGGING_OLD_KIMI": "True"}  # as before SGLang let a drafter into Kimi's wrapper
 
@@ -84,9 +86,20 @@ def register():
         hooks.wrap("sglang_ddtree.patches.selection.apply_wanted", _remove_kimis_methods)
     if "RIGGING_SLOW_RANK" in os.environ and "sglang.srt.managers.scheduler" in sys.modules:
         hooks.wrap("sglang.srt.managers.scheduler.Scheduler.run_event_loop", _compare_ranks)
+    if "RIGGING_SM120" in os.environ and "sglang.srt.managers.scheduler" in sys.modules:
+        hooks.wrap("sglang_ddtree.attention.hybrid._join", _join_as_on_sm120)
     governor = "sglang_ddtree.speculation.governor"
     hooks.wrap("sglang_ddtree.speculation.scheduling.install_hooks", rig_worker)
     hooks.wrap("sglang_ddtree.ranks._start_governor", rig_governor)
+
+
+def _join_as_on_sm120(original, *args):
+    from sglang.srt.runtime_context import override_platform
+
+    with override_platform(is_sm120=True), mock.patch("sglang.srt.utils.is_blackwell") as asked:
+        joined = original(*args)
+    print("joined as on sm_120" * asked.called, flush=True)
+    return joined
 
 
 def _count_mixed_steps(original, governor, batch, **options):

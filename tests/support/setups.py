@@ -431,6 +431,7 @@ SETUPS = {
     "hybrid": _hybrid(
         "demo-ddtree",
         "--mm-attention-backend sdpa",
+        env=rigging.SIMULATED_GRAPHS | rigging.JOINED_AS_ON_SM120,
         write_model=models.write_qwen3_5,
         write_drafter=functools.partial(models.write_qwen3_drafter, target_layers=4),
     ),
