@@ -5,7 +5,7 @@ model-path: Qwen/Qwen3-8B
 reasoning-parser: qwen3
 tool-call-parser: qwen
 device: cuda
-attention-backend: ddtree  # it has no MLA, so trees are verified on SGLang's Triton kernel
+attention-backend: ddtree
 mem-fraction-static: 0.85
 
 speculative-algorithm: DDTREE

@@ -9,11 +9,11 @@ import json
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 
-from bench.lib import plugins, sm120_plugin, stand_in_plugin
+from bench.lib import plugins, qwen_stand_in, sm120_plugin, stand_in_plugin
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.launch import rendezvous
 from sglang_ddtree.launch.server import Server
@@ -67,6 +67,10 @@ class Shape:
     sliding: bool = True  # else its drafter has six full layers
     ranks: int = 1  # how many ranks' shares the model holds
     vocab: int = VOCAB
+    label: ClassVar[str] = LABEL
+
+    def configs(self) -> dict[str, dict[str, Any]]:
+        return {"target": _target(self), "dflash": _dflash_drafter(self)}
 
     @classmethod
     def parse(cls, name: str) -> "Shape":
@@ -77,6 +81,9 @@ class Shape:
             raise CommandError(f"{name} must name 2 or more layers, and then only bf16 or full")
         fields = {field: variant not in options for variant, field in _VARIANTS.items()}
         return cls(int(counts[0]), fields["int4"], fields["sliding"])
+
+
+Model = Shape | qwen_stand_in.Shape
 
 
 def _shared(shape: Shape) -> dict[str, Any]:
@@ -170,9 +177,9 @@ def _write_tokenizer(folder: Path, size: int) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def write(folder: Path, shape: Shape) -> None:
+def write(folder: Path, shape: Model) -> None:
     """Writes `target` and `dflash` with no weight files: `--load-format dummy` draws them."""
-    for name, config in (("target", _target(shape)), ("dflash", _dflash_drafter(shape))):
+    for name, config in shape.configs().items():
         (folder / name).mkdir(parents=True, exist_ok=True)
         (folder / name / "config.json").write_text(json.dumps(config, indent=1))
     _write_tokenizer(folder / "target", shape.vocab)
@@ -180,7 +187,7 @@ def write(folder: Path, shape: Shape) -> None:
 
 def configure(
     folder: Path,
-    shape: Shape,
+    shape: Model,
     flags: list[str],
     simulate_acceptance: bool = False,
     plugin: str | None = None,
@@ -190,7 +197,7 @@ def configure(
     words = " ".join(flags).lower()
     settings = {
         "model-path": str(folder / "target"),
-        "served-model-name": f"{LABEL}{' with simulated acceptance' * simulate_acceptance}",
+        "served-model-name": f"{shape.label}{' with simulated acceptance' * simulate_acceptance}",
         "load-format": "dummy",
         "max-total-tokens": 200_000,
         "disable-prefill-cuda-graph": True,
@@ -217,7 +224,7 @@ def configure(
     return settings, environment
 
 
-def start(folder: Path, shape: Shape, flags: list[str], **options: Any) -> Server:
+def start(folder: Path, shape: Model, flags: list[str], **options: Any) -> Server:
     """Starts a server of the stand-in. Without a flag that names ddtree, it is stock SGLang."""
     settings, environment = configure(folder, shape, flags, **options)
     (folder / "stand-in.yaml").write_text(yaml.safe_dump(settings))
