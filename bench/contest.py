@@ -147,7 +147,7 @@ def _profile(ncu: str, folders: list[Path], report: Path) -> None:
         "--nvtx",
         "--warp-sampling-interval=2",
         "--clock-control=none",
-        "--kernel-name=regex:ddtree_(verify|combine|gate_up|down)",
+        "--kernel-name=regex:ddtree_(verify|combine|gate_up|down|gqa|delta_recur)",
     ]
     options += [f"--export={report}", *(f"--section={section}" for section in _SECTIONS)]
     command = [ncu, *options, sys.executable, __file__, "--under-profiler", *map(str, folders)]

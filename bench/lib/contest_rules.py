@@ -9,7 +9,9 @@ from pathlib import Path
 
 from bench.lib.contest_trials import Row
 from sglang_ddtree.errors import CommandError
+from sglang_ddtree.measure.delta_problem import DELTA_GRID, DeltaShape
 from sglang_ddtree.measure.expert_problem import GRID, ExpertShape
+from sglang_ddtree.measure.gqa_problem import GQA_GRID, GqaShape
 from sglang_ddtree.measure.problem import FP8, FP8_ROWS, RAGGED, SCATTERED, Shape
 from sglang_ddtree.ops.tuning import MMA, WGMMA
 
@@ -36,6 +38,8 @@ AIMS = {
     "wgmma-memory": Aim(WGMMA, [Shape(1, 8, 9, 200_000), Shape(16, 8, 9, 8192)]),
     "wgmma-short": Aim(WGMMA, _SHORT),
     "experts": Aim(MMA, sorted(GRID, key=lambda shape: shape.tokens != 8)),
+    "gqa": Aim(MMA, sorted(GQA_GRID, key=lambda shape: (-shape.prefix, shape.nodes != 8))),
+    "delta": Aim(MMA, sorted(DELTA_GRID, key=lambda shape: shape.nodes != 17)),
 }
 # Checked and not timed: partial tiles of rows and keys, and partitions of several requests.
 AWKWARD: list[Row] = [
@@ -50,6 +54,10 @@ AWKWARD: list[Row] = [
     Shape(3, 5, 17, 2000, FP8),
     ExpertShape(3),
     ExpertShape(40, is_shared=True),
+    GqaShape(6, 2, 64, 7, 130),
+    GqaShape(16, 2, 256, 65, 5001),
+    DeltaShape(1),
+    DeltaShape(65),
 ]
 
 

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from sglang_ddtree.measure import delta_problem, gqa_problem
 from sglang_ddtree.measure.contenders import MAX_ERROR, calls_of, error_of, our_layer
 from sglang_ddtree.measure.expert_problem import ExpertProblem, ExpertShape, our_kernel
 from sglang_ddtree.measure.problem import Problem, Shape
 from sglang_ddtree.ops import experts
 from sglang_ddtree.ops.timing import Replay
 
-Row = Shape | ExpertShape
+Row = Shape | ExpertShape | gqa_problem.GqaShape | delta_problem.DeltaShape
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,18 @@ def trial_of(shape: Row) -> Trial:
         own = ExpertProblem(shape)
         return Trial(
             shape, lambda: our_kernel(own.device), own.error_of, own.replay, experts.MOST_ERROR
+        )
+    if isinstance(shape, gqa_problem.GqaShape):
+        grouped = gqa_problem.GqaProblem(shape)
+        return Trial(shape, grouped.ours, grouped.error_of, grouped.replay, gqa_problem.MOST_ERROR)
+    if isinstance(shape, delta_problem.DeltaShape):
+        net = delta_problem.DeltaProblem(shape.nodes)
+        return Trial(
+            shape,
+            lambda: net.verify,
+            lambda verify: net.error_of(verify(0)),
+            net.replay,
+            delta_problem.MOST_ERROR,
         )
     problem = Problem(shape)
     return Trial(

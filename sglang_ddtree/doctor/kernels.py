@@ -1,4 +1,4 @@
-"""A few rows of the kernel benchmark, at the shape of one of Kimi's eight ranks."""
+"""A few rows of the kernel benchmarks, at the shapes of a rank of Kimi and of Qwen3.6."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +9,7 @@ from sglang_ddtree import ops
 from sglang_ddtree.doctor.findings import Finding, failed, ok, skipped
 from sglang_ddtree.doctor.hardware import NO_GPU
 from sglang_ddtree.launch.gpus import gpu_count
+from sglang_ddtree.measure import delta_problem, gqa_problem
 from sglang_ddtree.measure.contenders import OURS, TRITON, measure
 from sglang_ddtree.measure.expert_problem import ExpertProblem, ExpertShape
 from sglang_ddtree.measure.problem import Problem, Shape
@@ -86,3 +87,37 @@ def judge_experts(tokens: int, found: dict[str, dict[str, float]]) -> Finding:
     if ours["error"] <= MOST_ERROR:
         return ok(name, summary, found)
     return failed(name, summary, "Report this with `doctor --json`. Use --ddtree-moe off.", found)
+
+
+def gqa() -> Iterator[Finding]:
+    if gpu_count() == 0:
+        yield skipped("GQA kernel", NO_GPU)
+        return
+    remedy = "A server checks it too, and then takes our Triton kernel."
+    for heads in (gqa_problem.KIMIS_DRAFTER, gqa_problem.QWEN3_6):
+        problem = gqa_problem.GqaProblem(gqa_problem.GqaShape(*heads, 8, 32_768))
+        found = {"ddtree": problem.ours(), "triton": problem.split_triton()}
+        measured = {name: problem.measure(kernel) for name, kernel in found.items()}
+        name = f"GQA kernel, heads of {problem.shape.dim}"
+        yield judge_beside_triton(name, measured, gqa_problem.MOST_ERROR, remedy)
+
+
+def delta_nets() -> Iterator[Finding]:
+    name = "delta-net kernel"
+    if gpu_count() == 0:
+        yield skipped(name, NO_GPU)
+        return
+    problem, remedy = delta_problem.DeltaProblem(17), "Serve hybrid models with DFLASH."
+    measured = {"ddtree": problem.ours(), "triton": problem.sglangs()}
+    yield judge_beside_triton(name, measured, delta_problem.MOST_ERROR, remedy)
+
+
+def judge_beside_triton(
+    name: str, found: dict[str, dict[str, float]], most_error: float, remedy: str
+) -> Finding:
+    us, error = found["ddtree"]["us"], found["ddtree"]["error"]
+    summary = f"{us:.0f} us a layer, {found['triton']['us'] / us:.1f}x Triton's speed"
+    summary += f", error {error:.0e}"
+    if error < most_error:
+        return ok(name, summary, found)
+    return failed(name, summary, f"Report this with `doctor --json`. {remedy}", found)

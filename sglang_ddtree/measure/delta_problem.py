@@ -13,9 +13,20 @@ from sglang_ddtree.ops.delta_reference import DeltaLayer, Paths
 from sglang_ddtree.ops.timing import Replay
 
 MOST_ERROR = 1e-2
-DELTA_GRID = 4, 8, 17, 33  # nodes
 _TAPS = 4
 _LAYERS = 12  # with states of their own, so that none is in L2 when its turn comes
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    nodes: int
+
+    @property
+    def label(self) -> str:
+        return f"delta net, {self.nodes} nodes"
+
+
+DELTA_GRID = [DeltaShape(nodes) for nodes in (4, 8, 17, 33)]
 
 
 @dataclass(frozen=True)
@@ -105,13 +116,16 @@ class DeltaProblem:
         exact = delta_reference.recur(layer, *given, steps)
         return float(((out.view_as(exact) - exact).norm(dim=-1) / exact.norm(dim=-1)).max())
 
+    def replay(self, verify: Callable[[int], torch.Tensor]) -> Replay:
+        return Replay([functools.partial(verify, index) for index in range(len(self.net.states))])
+
     def _measure(
         self, verify: Callable[[int], torch.Tensor], commit: Callable[[], object]
     ) -> dict[str, float]:
         """Microseconds a layer. Each side commits all layers in one call."""
         error = self.error_of(verify(0))
-        verifying = Replay([functools.partial(verify, index) for index in range(_LAYERS)])
-        times = verifying.microseconds_each(), Replay([commit]).microseconds_each() / _LAYERS
+        committing = Replay([commit]).microseconds_each() / len(self.net.states)
+        times = self.replay(verify).microseconds_each(), committing
         return {"error": error, "verify_us": times[0], "commit_us": times[1], "us": sum(times)}
 
     def ours(self) -> dict[str, float]:

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 
-from sglang_ddtree.measure.delta_problem import DeltaNet, DeltaSizes
+from sglang_ddtree.measure.delta_problem import DeltaNet, DeltaProblem, DeltaSizes
 from sglang_ddtree.ops import delta
 from sglang_ddtree.ops.delta_reference import Paths
 from tests.ops.test_tree import device, kernel_device  # noqa: F401
@@ -111,6 +111,16 @@ def paths_to(mask, leaves):
     return torch.nn.utils.rnn.pad_sequence(paths, batch_first=True, padding_value=-1), lengths
 
 
+def verify_and_commit(where, nodes):
+    """Every kernel once, for the sanitizers. The paths pass a checkpoint."""
+    net, mask = DeltaNet(SMALL, 2 * nodes, where), masks_of(nodes, 2, where)
+    slots = torch.tensor([3, 1], device=where)
+    verify(net, [net.draw(2 * nodes)], slots, mask)
+    path, lengths = paths_to(mask, [nodes - 1] * 2)
+    paths = Paths(slots, path, lengths, nodes, torch.full_like(slots, 63), slots - 1, 64)
+    delta.commit(net.states, net.windows, net.steps, paths)
+
+
 @pytest.mark.parametrize("state_dtype", [FP32, BF16])
 @pytest.mark.parametrize("ahead", [1, 2, 4, 5, 6])
 def test_a_commit_leaves_the_paths_state_and_a_checkpoint_inside_it(device, ahead, state_dtype):
@@ -159,6 +169,13 @@ def test_the_state_does_not_drift(kernel_device):
             delta.delta_reference.replay(states, steps, 0, 0)
     exact, plain = (states[0, 0] for states in peers.values())
     assert error(net.states[0, 0], exact) < 1.5 * error(plain, exact) < 1e-5
+
+
+@pytest.mark.gpu
+def test_the_benchmarks_peer_verifies_the_same_tree():
+    problem = DeltaProblem(5, layers=1)
+    assert problem.error_of(problem.verify(0)) < 1e-2
+    assert problem.error_of(problem.sglangs_kernel()[1](0)) < 1e-2
 
 
 def test_a_node_takes_under_two_percent_of_a_states_memory():

@@ -16,7 +16,7 @@ from sglang_ddtree.measure import expert_problem
 from sglang_ddtree.ops import compiler, device, experts, gqa, sizing, slot_lists
 from sglang_ddtree.ops import plan as planning
 from sglang_ddtree.ops.kv_move import KvLayers
-from tests.ops import test_gqa
+from tests.ops import test_delta, test_gqa
 from tests.support.cases import make_case
 
 pytestmark = pytest.mark.gpu
@@ -101,7 +101,7 @@ def test_refusals_that_only_apply_on_a_gpu():
 
 def sanitizer_workload():
     """Every variant and row-group count, with split, whole and chained pieces and a full ring.
-    Then the GQA, tree, defragmentation and expert kernels."""
+    Then the GQA, delta-net, tree, defragmentation and expert kernels."""
     variants = [(None, False), (0.25, False)]
     if device.gpu(torch.device("cuda", 0)).arch == compiler.WGMMA_ARCH:
         variants.append((None, True))
@@ -120,6 +120,8 @@ def sanitizer_workload():
         ops.verify_gqa(
             **test_gqa.make_case("cuda", [0, 2000, 63], nodes, 8, 2, dim, fp8=fp8, window=window)
         )
+    for nodes in (1, 9, 18, 65):
+        test_delta.verify_and_commit("cuda", nodes)
     for vocab, budget in ((5, 7), (9001, 32), (163_840, 256)):
         logits = torch.randn(2, 7, vocab, dtype=torch.bfloat16, device="cuda")
         tree = ops.build_tree(logits, torch.zeros(2, dtype=torch.int64, device="cuda"), budget)

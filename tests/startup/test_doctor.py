@@ -1,6 +1,7 @@
 """`sglang-ddtree doctor`."""
 
 import json
+import math
 import subprocess
 from types import SimpleNamespace
 
@@ -22,7 +23,9 @@ def test_it_passes_on_this_machine_and_says_what_it_could_not_check():
     found = {finding["name"]: finding for finding in json.loads(done.stdout)["findings"]}
     assert found["versions"]["data"]["sglang"] in found["versions"]["summary"]
     assert found["patch kimi-drafting"]["data"] == {"state": "already upstream"}
-    for name in ("GPUs", "tree kernels", "verify kernel, width 9" if ON_GPU else "verify kernel"):
+    verify = "verify kernel, width 9" if ON_GPU else "verify kernel"
+    gqa = "GQA kernel, heads of 256" if ON_GPU else "GQA kernel"
+    for name in ("GPUs", "tree kernels", "delta-net kernel", verify, gqa):
         assert found[name]["status"] == ("ok" if ON_GPU else "skipped")
         assert ON_GPU or "torch sees no GPU" in found[name]["summary"]
 
@@ -114,3 +117,10 @@ def test_a_wrong_expert_kernel_fails_and_a_slow_one_does_not():
     assert judged(3e-3, 100).status == "ok" and "0.50x Marlin" in judged(3e-3, 100).summary
     assert "--ddtree-moe off" in judged(2e-2, 25).remedy
     assert judged(float("nan"), 25).status == "failed"
+
+
+@pytest.mark.parametrize(("error", "status"), [(3e-3, "ok"), (0.1, "failed"), (math.nan, "failed")])
+def test_a_wrong_gqa_or_delta_net_kernel_fails(error, status):
+    found = {"ddtree": {"error": error, "us": 20}, "triton": {"error": 0, "us": 50}}
+    finding = kernels.judge_beside_triton("kernel", found, 1e-2, "Wait.")
+    assert finding.status == status and "2.5x Triton's speed" in finding.summary
