@@ -47,9 +47,6 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError(f"cannot make {args.out}: {error}") from error
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)  # stop the server, as Ctrl-C does
-    comparison.run(config.with_suffix(".env"))
-
-    print("Checking this machine", flush=True)
     results: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "model": Path(next(filter(None, map(settings.get, _MODEL_NAMES)))).name,
@@ -58,16 +55,31 @@ def run(args: argparse.Namespace) -> int:
         "workload": {"traces": traces is not None, **dataclasses.asdict(extent)},
         "servers": comparison.servers,
         "rows": comparison.rows,
+    }
+    try:
+        comparison.run(config.with_suffix(".env"))
+    except BaseException:
+        if comparison.rows:  # they may have taken hours
+            _save(results, path := args.out / "compare-unfinished.json")
+            print(f"The rows measured so far are in {path}", file=sys.stderr)
+        raise
+
+    print("Checking this machine", flush=True)
+    results |= {
         "gains": report.gains(comparison.rows),
         "agreement": comparison.agreement(),
         "doctor": _findings(args.quick),
     }
-    (args.out / "compare.json").write_text(json.dumps(results, indent=1) + "\n")
+    _save(results, args.out / "compare.json")
     report.plot(results, args.out / "compare.png")
     print(f"\n{report.markdown(results)}\n\nWrote compare.json and compare.png to {args.out}")
     has_failed = any(row["failed"] for row in comparison.rows if row["server"] == setups.OURS)
     agreement = results["agreement"]
     return 1 if has_failed or agreement["different"] or not any(agreement.values()) else 0
+
+
+def _save(results: dict[str, Any], path: Path) -> None:
+    path.write_text(json.dumps(results, indent=1) + "\n")
 
 
 def _findings(is_quick: bool) -> list[dict[str, Any]]:

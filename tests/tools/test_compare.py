@@ -12,6 +12,7 @@ from sglang.srt.server_args import prepare_server_args
 
 from sglang_ddtree.cli import main
 from sglang_ddtree.compare import progress, report, sessions, setups
+from sglang_ddtree.errors import CommandError
 from sglang_ddtree.launch import configs
 from sglang_ddtree.launch.config_files import read_settings
 from sglang_ddtree.settings.resolution import parts_in_use
@@ -108,6 +109,21 @@ def test_a_bad_config_is_named_before_anything_starts(text, cause, tmp_path, cap
     (tmp_path / "mine.yaml").write_text(text)
     assert main(["compare", str(tmp_path / "mine.yaml")]) == 1
     assert cause in (error := capsys.readouterr().err) and "mine.yaml" in error
+
+
+@pytest.mark.parametrize("ending", [CommandError("the server exited"), KeyboardInterrupt()])
+def test_a_run_that_ends_early_keeps_its_rows_and_the_last_report(ending, tmp_path, monkeypatch):
+    def run(comparison, env_file):
+        comparison.rows.append({"server": "ddtree", "users": 1})
+        raise ending
+
+    monkeypatch.setattr("sglang_ddtree.compare.comparison.Comparison.run", run)
+    monkeypatch.setattr("signal.signal", lambda *args: None)
+    (tmp_path / "compare.json").write_text("earlier")
+    assert main(["compare", "demo-ddtree", "--out", str(tmp_path)]) != 0
+    kept = json.loads((tmp_path / "compare-unfinished.json").read_text())
+    assert kept["rows"] == [{"server": "ddtree", "users": 1}]
+    assert (tmp_path / "compare.json").read_text() == "earlier"
 
 
 def test_a_quick_comparison_of_the_demo(tmp_path):
