@@ -12,7 +12,7 @@ from transformers import DeepseekV3ForCausalLM, PreTrainedTokenizerFast
 from training.drafter import Drafter
 from training.tokenizer import END_ID
 
-MAX_TOTAL_BYTES = 8_500_000
+MAX_TOTAL_BYTES = 8_000_000  # of what the wheel holds, which is all but the heads
 NOTICE = """\
 These models and their tokenizer were trained on the source code of Python's standard library.
 The prompts in prompts.jsonl are excerpts from it, with their indentation reduced.
@@ -79,7 +79,8 @@ def update_report(out: Path, stage: str, figures: dict[str, Any]) -> None:
 
 
 def checked_size(out: Path) -> int:
-    size = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
+    shipped = (path for path in out.rglob("*") if path.is_file() and path.parent != out / "heads")
+    size = sum(path.stat().st_size for path in shipped)
     if size > MAX_TOTAL_BYTES:
         raise ValueError(f"the output takes {size:,} bytes; the limit is {MAX_TOTAL_BYTES:,}")
     return size

@@ -8,13 +8,14 @@ from safetensors.torch import load_file, save_file
 
 from sglang_ddtree import paths
 
+HEADS = Path(__file__).parents[2] / "sglang_ddtree" / "models" / "heads"  # not in the wheel
 SELECTOR_CANDIDATES = 16
 
 
 def _write(folder: Path, head: str, architecture: str, **settings: Any) -> dict[str, Any]:
     backbone = paths.MODELS / "dflash"
     weights = load_file(backbone / "model.safetensors")
-    weights |= load_file(paths.MODELS / "heads" / f"{head}.safetensors")
+    weights |= load_file(HEADS / f"{head}.safetensors")
     config = json.loads((backbone / "config.json").read_text())
     config["architectures"] = [architecture]
     config["dflash_config"] |= settings
