@@ -80,16 +80,20 @@ def _fingerprint(nvcc: str, family: str, sources: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def _compile(nvcc: str, arch: int, source: Path, library: Path) -> None:
+def _command(nvcc: str, arch: int, source: Path) -> list[str]:
     from tvm_ffi import libinfo
 
     target = f"{arch}a" if arch == WGMMA_ARCH else arch
-    command = [
+    return [
         *(nvcc, *_FLAGS, f"-gencode=arch=compute_{target},code=sm_{target}"),
         *(f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"),
         *(f"-L{Path(libinfo.find_libtvm_ffi()).parent}", "-ltvm_ffi"),
         str(source),
     ]
+
+
+def _compile(nvcc: str, arch: int, source: Path, library: Path) -> None:
+    command = _command(nvcc, arch, source)
     # Published by renaming, so that an interrupted compile leaves nothing half written.
     with tempfile.TemporaryDirectory(dir=library.parent) as staging:
         staged = Path(staging, library.name)

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import textwrap
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -25,7 +24,12 @@ def _has_nvcc():
 
 needs_nvcc = pytest.mark.skipif(not _has_nvcc(), reason="needs nvcc")
 
-ARCHS = [120, 80, 89, 90, 100]
+# Families share the names of their entry points.
+WITHOUT_EXPORTS = """\
+#include <tvm/ffi/function.h>
+#undef TVM_FFI_DLL_EXPORT_TYPED_FUNC
+#define TVM_FFI_DLL_EXPORT_TYPED_FUNC(name, function)
+"""
 SPILLING_REPORT = """\
 ptxas info    : Compiling entry function '_ZN6ddtree6verify11ddtree_planENS0_10PlanParamsE'
 ptxas info    : Function properties for _ZN6ddtree6verify11ddtree_planENS0_10PlanParamsE
@@ -34,15 +38,9 @@ ptxas info    : Used 255 registers, used 1 barriers, 8 bytes cumulative stack si
 """
 
 
-@pytest.fixture(scope="module")
-def compiled_together():
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(compiler.build, ARCHS))
-
-
 @needs_nvcc
-@pytest.mark.parametrize("arch", ARCHS)
-def test_every_variant_fits(compiled_together, arch, capsys):
+@pytest.mark.parametrize("arch", [120, compiler.WGMMA_ARCH])
+def test_every_variant_fits(arch, capsys):
     assert main(["build", "--arch", f"sm_{arch}"]) == 0
     shown = capsys.readouterr().out
     rows = [line.split() for line in shown.splitlines() if "attention" in line]
@@ -53,6 +51,18 @@ def test_every_variant_fits(compiled_together, arch, capsys):
     grouped = [line.split() for line in shown.splitlines() if "ddtree_gqa" in line]
     assert len(grouped) == 12 and max(int(row[-2]) for row in grouped) > 90_000
     assert shown.count("wgmma") == (2 if arch == 90 else 0)
+
+
+@needs_nvcc
+@pytest.mark.parametrize("arch", [80, 89, 100])
+def test_nothing_spills_on_the_other_architectures(arch, tmp_path):
+    """The device code alone, in one pass: tvm-ffi's headers take most of a library's time."""
+    families = (f'#include "{paths.KERNELS / name}/bindings.cu"\n' for name in compiler.FAMILIES)
+    (together := tmp_path / "together.cu").write_text(WITHOUT_EXPORTS + "".join(families))
+    command = compiler._command(compiler.find_nvcc(), arch, together)
+    usages = build.parse_report(compiler._run([*command, "-cubin", "-o", os.devnull]), {})
+    assert [usage.kernel for usage in usages if not usage.fits] == []
+    assert {usage.kernel for usage in usages} == {usage.kernel for usage in build.usages_of(120)}
 
 
 @needs_nvcc
