@@ -12,10 +12,15 @@ from filelock import FileLock
 from bench.lib import machine
 from sglang_ddtree.measure import chat
 from sglang_ddtree.ops.tuning import MMA, WGMMA
+from tests.support import shares
 from tests.support.cases import on_kernel_path
 from tests.support.models import TARGET
 from tests.support.servers import force
 from tests.support.setups import ON_GPU, SETUPS
+
+
+def pytest_addoption(parser):
+    parser.addoption("--share", action="store_true", help="only this release's share of set-ups")
 
 
 def pytest_configure():
@@ -31,7 +36,11 @@ def _setup_of(item):
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("share"):
+        others = {name for name in SETUPS if not shares.is_installed_releases(name)}
+        config.hook.pytest_deselected(items=[item for item in items if _setup_of(item) in others])
+        items[:] = [item for item in items if _setup_of(item) not in others]
     # Each server starts once, for its tests in all files.
     items.sort(key=lambda item: [None, *SETUPS].index(_setup_of(item)))
     if not ON_GPU:

@@ -19,6 +19,15 @@ from sglang_ddtree.settings.resolution import parts_in_use
 from tests.support import warm
 from tests.support.setups import ON_GPU
 
+WITH_FORKED_SERVERS = """
+from sglang_ddtree import cli
+from sglang_ddtree.launch import server
+from tests.support import warm
+
+server.subprocess = warm.SUBPROCESS
+raise SystemExit(cli.main())
+"""
+
 
 def parsed(name, arch, folder):
     load_plugins()
@@ -127,7 +136,8 @@ def test_a_run_that_ends_early_keeps_its_rows_and_the_last_report(ending, tmp_pa
 
 
 def test_a_quick_comparison_of_the_demo(tmp_path):
-    command = [sys.executable, "-m", "sglang_ddtree.cli", "compare", "demo-ddtree", "--quick"]
+    how = ["-m", "sglang_ddtree.cli"] if ON_GPU else ["-c", WITH_FORKED_SERVERS]
+    command = [sys.executable, *how, "compare", "demo-ddtree", "--quick"]
     done = subprocess.run([*command, "--out", tmp_path], capture_output=True, text=True)
     print(done.stdout)
     assert done.returncode == 0, done.stderr[-3000:]
