@@ -146,11 +146,11 @@ def test_retracted_requests_keep_their_penalties_and_grammars(served, reference)
 
 @on("ddtree-small-pool")
 def test_the_pool_keeps_room_for_a_tree(served):
-    reserve = 33 + 8
+    reserve = 33 + 9  # a tree, and a block whose first row may draft too
     (reply,) = generate(served, [(prompt_of(70), {**GREEDY, "max_new_tokens": 50})])
     assert len(reply.tokens) == 128 - 70 - reserve
     assert_right(served, prompt_of(70), reply)
     with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
         generate(served, [(prompt_of(100), {**GREEDY, "max_new_tokens": 8})])
-    assert b"100 tokens and 41 for a DDTREE step do not fit" in refusal.value.read()
+    assert b"100 tokens and 42 for a DDTREE step do not fit" in refusal.value.read()
     assert_no_slot_is_lost(served)

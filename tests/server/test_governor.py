@@ -59,7 +59,7 @@ def test_switching_every_few_steps_gives_the_text_of_no_speculation(served, refe
 def test_a_long_pause_replays_where_it_can_and_changes_no_answer(served):
     """Past several reserves of slots, up to the end of the context or of the pool."""
     is_small = served.name == "ddtree-small-pool"
-    asks = [(8, 79), (20, 12)] if is_small else [(CONTEXT - 72, 70), (13, 37), (30, 5)]
+    asks = [(8, 78), (20, 12)] if is_small else [(CONTEXT - 72, 70), (13, 37), (30, 5)]
     params = {**GREEDY, "custom_params": {"widths": [OFF]}}
     requests = [(prompt_of(size, size), {**params, "max_new_tokens": new}) for size, new in asks]
     before = served.server.info()["replayed"]
