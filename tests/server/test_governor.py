@@ -18,7 +18,8 @@ from tests.support.setups import CONTEXT, ON_GPU, SETUPS
 PROMPTS = chat.held_out_prompts()
 _GOVERNED = [name for name, setup in SETUPS.items() if setup.governed and setup.group != "sharded"]
 _ROOMY = [name for name in _GOVERNED if name != "ddtree-small-pool"]
-_TRAINED = [name for name in _ROOMY if name not in ("ddtree-not-mla", "eagle3-mla", "copying")]
+_UNTRAINED = "ddtree-not-mla", "eagle3-mla", "copying"  # and the hybrids, whose weights are random
+_TRAINED = [name for name in _ROOMY if name not in _UNTRAINED and SETUPS[name].group != "hybrid"]
 
 
 def widths_that_ran(running, before):
