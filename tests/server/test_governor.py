@@ -13,10 +13,14 @@ from tests.support import models
 from tests.support.answers import GREEDY, assert_no_slot_is_lost, assert_right, prompt_of
 from tests.support.rigging import AS_DRAFTED
 from tests.support.servers import assert_greedy, force, generate, governor_of, on, switching
-from tests.support.setups import CONTEXT, ON_GPU, SETUPS
+from tests.support.setups import CONTEXT, INTERPRETED, ON_GPU, SETUPS
 
 PROMPTS = chat.held_out_prompts()
-_GOVERNED = [name for name, setup in SETUPS.items() if setup.governed and setup.group != "sharded"]
+_GOVERNED = [
+    name
+    for name, setup in SETUPS.items()
+    if setup.governed and setup.group != "sharded" and (ON_GPU or name not in INTERPRETED)
+]
 _ROOMY = [name for name in _GOVERNED if name != "ddtree-small-pool"]
 _UNTRAINED = "ddtree-not-mla", "eagle3-mla", "copying"  # and the hybrids, whose weights are random
 _TRAINED = [name for name in _ROOMY if name not in _UNTRAINED and SETUPS[name].group != "hybrid"]

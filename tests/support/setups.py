@@ -541,3 +541,6 @@ SETUPS = {
         group="a whole card",
     ),
 }
+
+# On a CPU their recurrent layers run in an interpreter, and one wide step can take a minute.
+INTERPRETED = {"kda", "hybrid-simulated"}
