@@ -1,20 +1,21 @@
 """Which SGLang release runs which set-up in CI, where every one on both would take two hours.
 
 Each feature has a set-up on each release, and the two shares take about as long. A set-up that is
-not named here runs on the oldest. Neither share has the interpreted ones.
+not named here runs on the oldest. Only `make test-all` runs the slowest.
 """
 
 from sglang_ddtree.compat import release
 from tests.support.setups import INTERPRETED
 
-ON_BOTH = {"reference", "ddtree"}
+SLOWEST = {*INTERPRETED, "hybrid-two-ranks"}
+ON_BOTH = {"reference", "hybrid"}
 ON_NEWEST = {
     *("two-front-ends", "eagle3-tree", "mla-drafter-paged-tree", "not-mla"),
     *("ddtree-expert-parallel", "dflash-sharded", "agents-sharded", "copying", "dspark"),
-    *("hybrid", "kimi-ddtree", "kimi-eagle3"),
+    *("ddtree", "kimi-ddtree", "kimi-eagle3"),
 }
 
 
 def is_installed_releases(setup):
     is_own = setup in ON_BOTH or (setup in ON_NEWEST) == release.IS_1_0
-    return is_own and setup not in INTERPRETED
+    return is_own and setup not in SLOWEST
