@@ -1,6 +1,6 @@
 """Which SGLang release runs which set-up in CI, where every one on both would take two hours.
 
-Each feature has a set-up on each release, and the two shares take about as long. A set-up that is
+Most features have a set-up on each release, and the two shares take about as long. A set-up that is
 not named here runs on the oldest. Only `make test-all` runs the slowest.
 """
 
