@@ -16,7 +16,7 @@ from sglang_ddtree.measure import expert_problem
 from sglang_ddtree.ops import compiler, device, experts, gqa, sizing, slot_lists
 from sglang_ddtree.ops import plan as planning
 from sglang_ddtree.ops.kv_move import KvLayers
-from tests.ops import test_delta, test_gqa
+from tests.ops import test_copying, test_delta, test_gqa
 from tests.support.cases import make_case
 
 pytestmark = pytest.mark.gpu
@@ -101,7 +101,7 @@ def test_refusals_that_only_apply_on_a_gpu():
 
 def sanitizer_workload():
     """Every variant and row-group count, with split, whole and chained pieces and a full ring.
-    Then the GQA, delta-net, tree, defragmentation and expert kernels."""
+    Then the GQA, delta-net, tree, copying, defragmentation and expert kernels."""
     variants = [(None, False), (0.25, False)]
     if device.gpu(torch.device("cuda", 0)).arch == compiler.WGMMA_ARCH:
         variants.append((None, True))
@@ -135,6 +135,9 @@ def sanitizer_workload():
         table = np.array([slot_lists.row_for(row, 3) for row in slots])
         slot_lists.renumber(table, slot_lists.read_pages(table, slots.device))
         sizing.cut(tree, budget, 7, node_cost=0.01)
+        copier, rows, ends = test_copying.copier_of([[0], [0, 1, 2] * 700 + [0]], "cuda")
+        grafted = copier.graft(rows, ends, tree, budget + 1)
+        copier.learn(grafted, ops.accept_tree(grafted.tree, grafted.tree.tokens.roll(-1, 1)))
     where = torch.device("cuda", 0)
     layer, scratch = expert_problem.random_experts(24, 448, 192, where), experts.Workspace(where)
     for tokens in (1, 9, 40):
