@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 LOGITS_AT_ONCE = 2**25  # that are sampled, or scored for a prompt, together
 SAMPLER_COPIES = 3
+# How many of DDTREE's steps are kept as graphs, and the largest. Larger ones hide the host's time.
+STEP_GRAPHS, STEP_GRAPH_REQUESTS, STEP_GRAPH_LOGITS = 32, 16, 2**23
 # Rows of the vocabulary that a request may hold: four penalties and their two sums, which overlap
 # keeps twice, a logit bias, and DDTREE's counts.
 _ROWS_PER_REQUEST = 10
@@ -76,6 +78,7 @@ def estimate(sizes: Sizes) -> Estimate:
         },
         under_load={
             "penalties": sizes.requests * _ROWS_PER_REQUEST * 4 * sizes.vocab,
+            "step graphs": _step_graphs(sizes),
             "largest pass": max(_prefill(sizes), *(_step(sizes, width) for width in sizes.batches)),
         },
     )
@@ -84,6 +87,15 @@ def estimate(sizes: Sizes) -> Estimate:
 def _logits_row(sizes: Sizes) -> int:
     """In float32, after 16-bit ones that several ranks gather and then transpose."""
     return sizes.vocab * (4 + (4 if sizes.ranks > 1 else 2))
+
+
+def _step_graphs(sizes: Sizes) -> int:
+    """Their copies of SGLang's graphs, and the scratch that they share."""
+    if not sizes.samples_in_chunks or not sizes.graphs:
+        return 0
+    tokens = min(STEP_GRAPH_LOGITS // sizes.vocab, STEP_GRAPH_REQUESTS * max(sizes.graphs))
+    scratch = tokens * (sizes.token_bytes + SAMPLER_COPIES * 4 * sizes.vocab)
+    return STEP_GRAPHS * sizes.layers * _GRAPH_BYTES_PER_LAYER + scratch
 
 
 def _prefill(sizes: Sizes) -> int:

@@ -13,6 +13,7 @@ DEFRAG_FLAG = "--ddtree-defrag"
 MOE_FLAG = "--ddtree-moe"
 
 ALWAYS_CONTEST = "SGLANG_DDTREE_ALLREDUCE_CONTEST"
+STEP_GRAPHS = "SGLANG_DDTREE_STEP_GRAPHS"
 STARTED_BY_SERVE = "SGLANG_DDTREE_STARTED_BY_SERVE"  # `sglang-ddtree serve` tells the plugin
 
 

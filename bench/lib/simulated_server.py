@@ -102,7 +102,7 @@ class SimulatedServer:
         if self._mode.copies:
             grafted = self._copier.graft(self._rows, ends, drafted, LADDER.widths[-1])
             drafted = grafted.tree
-        node_cost = self.policy.node_cost.for_next_step() if is_sized else None
+        node_cost = torch.tensor([self.policy.node_cost.for_next_step()]) if is_sized else None
         sized = sizing.cut(drafted, width, width - 1, node_cost)
         picks = texts.gather(1, ends[:, None] + 1 + sized.tree.depths)
         accepted = ops.accept_tree(sized.tree, picks)

@@ -92,7 +92,8 @@ def _on_device(width: int, block: int, is_greedy: bool, device: Any) -> tuple[to
 
 class _Simulation:
     def __init__(self) -> None:
-        self._is_greedy, self._next_path = True, 0
+        self._is_greedy = True
+        self._next_path: torch.Tensor | None = None  # on the device, for a step's graph to advance
 
     def note_batch(self, original: Callable[..., Any], worker: Any, batch: Any, logits: Any) -> Any:
         self._is_greedy = all(request.sampling_params.top_k == 1 for request in batch.reqs)
@@ -100,8 +101,10 @@ class _Simulation:
 
     def accept(self, original: Callable[..., Any], tree: Any, picks: torch.Tensor) -> Any:
         real = original(tree, picks)
-        (batch, block), first = real.path.shape, self._next_path
-        self._next_path = (first + batch) % _PATHS
+        batch, block = real.path.shape
+        if self._next_path is None:
+            self._next_path = picks.new_zeros(())
+        rows = self._next_path + torch.arange(batch, device=picks.device)
+        self._next_path.add_(batch).remainder_(_PATHS)
         paths, lengths = _on_device(picks.shape[1], block, self._is_greedy, picks.device)
-        rows = slice(first, first + batch)
         return type(real)(paths[rows], lengths[rows], real.bonus, real.tokens)

@@ -136,7 +136,7 @@ void learn_chances(TensorView tokens, TensorView parents, TensorView depths, Ten
 }
 
 void size_trees(TensorView drafted_tokens, TensorView drafted_parents, TensorView drafted_depths,
-                TensorView drafted_log_probs, TensorView drafted_mask, double node_cost,
+                TensorView drafted_log_probs, TensorView drafted_mask, TensorView node_cost,
                 TensorView tokens, TensorView parents, TensorView depths, TensorView log_probs,
                 TensorView mask, TensorView sizes, int64_t stream) {
   SizeParams p;
@@ -147,7 +147,7 @@ void size_trees(TensorView drafted_tokens, TensorView drafted_parents, TensorVie
   p.drafted_mask = data<uint8_t>(drafted_mask);
   p.drafted = drafted_tokens.size(1);
   p.width = tokens.size(1);
-  p.node_cost = node_cost;
+  p.node_cost = data<float>(node_cost);
   p.tokens = data<int64_t>(tokens);
   p.parents = data<int64_t>(parents);
   p.depths = data<int64_t>(depths);

@@ -13,7 +13,7 @@ struct SizeParams {
   const float* drafted_log_probs;
   const uint8_t* drafted_mask;
   int drafted, width;
-  float node_cost;
+  const float* node_cost;
   int64_t *tokens, *parents, *depths;  // [batch, width]
   float* log_probs;                    // [batch, drafted]
   uint8_t* mask;
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads) ddtree_size(SizeParams p) {
     chances[node] = expf(p.drafted_log_probs[from + node]);
   }
   __syncthreads();
-  const int size = best_size(chances, p.drafted, p.node_cost);
+  const int size = best_size(chances, p.drafted, *p.node_cost);
   if (threadIdx.x == 0) p.sizes[blockIdx.x] = min(size, p.width);
   const auto source = [&](int node) { return from + (node < size ? node : 0); };
 

@@ -34,6 +34,8 @@ def is_tree_step(mode: Any) -> bool:
 
 
 class DDTreeAttnBackend(TritonAttnBackend):
+    plans_on_device = True  # so a graph can hold a whole step
+
     def __init__(self, runner: "ModelRunner", skip_prefill: bool = False) -> None:
         super().__init__(runner, skip_prefill)
         layers = attention_layers(runner)

@@ -1,6 +1,6 @@
 """What each release's module offers. The rest of the package reaches one through `installed`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -64,6 +64,9 @@ class SglangApi(Protocol):
 
     def is_all_greedy(self, sampling_info: "SamplingBatchInfo") -> bool:
         """Whether no request of the batch samples."""
+
+    def sampling_kind(self, sampling_info: "SamplingBatchInfo") -> Hashable | None:
+        """All that the sampler decides by on the host, or None if a graph cannot hold its draw."""
 
     def grammar_mask(self, worker: Any, batch: Any, host_tree: Any, barrier: Barrier) -> Any:
         """The tokens that the grammars allow after each node, or None if there is no grammar."""

@@ -130,7 +130,8 @@ POINTS = (
     ),
     *_at(
         "managers.schedule_batch.ScheduleBatch",
-        set="out_cache_loc req_pool_indices seq_lens seq_lens_cpu seq_lens_sum spec_info",
+        set="out_cache_loc req_pool_indices seq_lens seq_lens_cpu seq_lens_sum spec_info "
+        "sampling_info",
     ),
     *_at("managers.schedule_batch.Req", _UNTIL_0_5, set=_REQUEST_FIELDS),
     *_at("managers.req.Req", _SINCE_1_0, set=_REQUEST_FIELDS),
@@ -170,7 +171,10 @@ POINTS = (
         set="decode_cuda_graph_runner sampling_prewarm_result shared_read_done_event",
     ),
     *_at("model_executor.runner.base_cuda_graph_runner", hook="get_batch_sizes_to_capture"),
-    *_at("model_executor.forward_batch_info.ForwardBatch", set="input_ids positions"),
+    *_at(
+        "model_executor.runner_backend.full_cuda_graph_backend.FullCudaGraphBackend",
+        hook="capture_one",
+    ),
     *_at(
         "layers.logits_processor.LogitsProcessorOutput",
         set="hidden_states next_token_logits sampling_mask_output",
@@ -255,7 +259,7 @@ POINTS = (
         "init_cuda_graphs",
         use="_append_target_hidden_to_draft_kv_by_loc _compute_compact_draft_seq_lens "
         "_compute_compact_draft_seq_lens_host _draft_block_spec_info _ensure_draft_block_buffers "
-        "_mask_token_id _noise_embed_scale _rebuild_compact_draft_cache",
+        "_fused_kv_helper _mask_token_id _noise_embed_scale _rebuild_compact_draft_cache",
         set="speculative_num_draft_tokens",
     ),
     *_at(_DFLASH, _UNTIL_0_5, use="_target_logits_processor"),
@@ -271,7 +275,7 @@ POINTS = (
     *_at("model_loader.utils", hook="get_model_architecture"),
     *_at("utils.hf_transformers.config.HfModelConfigParser", _UNTIL_0_5, hook="parse"),
     *_at("hf_transformers.config.HfModelConfigParser", _SINCE_1_0, hook="parse"),
-    *_at("speculative.dflash_info.DFlashVerifyInput", set="positions"),
+    *_at("speculative.dflash_info_v2.DFlashDraftInputV2", set="bonus_tokens"),
     *_at(_EAGLE, override="forward_batch_generation", use="_build_trivial_verify_input"),
     *_at(_EAGLE, _SINCE_1_0, use="_speculative_runtime_hooks"),
     *_at("speculative.eagle_worker_v2.EagleDraftWorker", use="_draft_extend_for_decode"),
@@ -288,7 +292,7 @@ POINTS = (
     # All-reduce.
     *_at(
         "distributed.parallel_state.GroupCoordinator",
-        hook="_all_reduce_out_place _can_use_flashinfer_allreduce "
+        hook="all_reduce _all_reduce_out_place _can_use_flashinfer_allreduce "
         "_resolve_outplace_all_reduce_method",
         use="_flashinfer_allreduce",
     ),

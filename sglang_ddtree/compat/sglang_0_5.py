@@ -1,6 +1,6 @@
 """What differs in SGLang 0.5.23. `api.SglangApi` says what each name is for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -84,6 +84,11 @@ def verify_input(plan: Any, **inputs: Any) -> DFlashVerifyInput:
 
 def is_all_greedy(sampling_info: "SamplingBatchInfo") -> bool:
     return sampling_info.is_all_greedy
+
+
+def sampling_kind(sampling_info: "SamplingBatchInfo") -> Hashable | None:
+    truncates = sampling_info.need_top_k_sampling or sampling_info.need_top_p_sampling
+    return sampling_info.is_all_greedy, truncates, sampling_info.need_min_p_sampling
 
 
 def grammar_mask(worker: Any, batch: Any, host_tree: Any, barrier: Barrier) -> Any:

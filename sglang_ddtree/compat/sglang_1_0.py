@@ -1,6 +1,6 @@
 """What differs in SGLang 1.0.1. `api.SglangApi` says what each name is for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -92,6 +92,13 @@ def verify_input(plan: Any, **inputs: Any) -> DFlashVerifyInput:
 
 def is_all_greedy(sampling_info: "SamplingBatchInfo") -> bool:
     return sampling_info.facts.all_greedy
+
+
+def sampling_kind(sampling_info: "SamplingBatchInfo") -> Hashable | None:
+    facts = sampling_info.facts
+    if facts.need_min_p or sampling_info.sampling_seeds is not None:
+        return None
+    return facts.all_greedy, facts.truncates, facts.max_top_k
 
 
 def grammar_mask(worker: Any, batch: Any, host_tree: Any, barrier: Barrier) -> Any:

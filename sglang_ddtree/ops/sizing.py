@@ -16,12 +16,12 @@ class Sized:
     sizes: torch.Tensor | None = None  # [B] int32, with the root; None if all fill the width
 
 
-def cut(drafted: Tree, width: int, max_depth: int, node_cost: float | None = None) -> Sized:
+def cut(drafted: Tree, width: int, max_depth: int, node_cost: torch.Tensor | None = None) -> Sized:
     """The first `width` nodes of contiguous trees, whose likeliest nodes come first.
 
-    With a `node_cost`, each tree keeps only the nodes that give it the most tokens for its time,
-    if a node takes that share of the time of a lone root. The rest are idle: they repeat the root,
-    parent of -1 included, so they are never accepted and wake no expert.
+    With a `node_cost`, one float32, each tree keeps only the nodes that give it the most tokens for
+    its time, if a node takes that share of the time of a lone root. The rest are idle: they repeat
+    the root, parent of -1 included, so they are never accepted and wake no expert.
     """
     if node_cost is None:
         return Sized(_first_nodes(drafted, width, max_depth), drafted.log_probs)
@@ -47,7 +47,7 @@ def _first_nodes(tree: Tree, width: int, max_depth: int) -> Tree:
     return Tree(tokens.contiguous(), parents, depths, log_probs, mask, max_depth)
 
 
-def _cut_in_torch(drafted: Tree, width: int, node_cost: float) -> tuple[torch.Tensor, ...]:
+def _cut_in_torch(drafted: Tree, width: int, node_cost: torch.Tensor) -> tuple[torch.Tensor, ...]:
     chances = drafted.log_probs.exp()
     nodes = torch.arange(chances.shape[1])
     pays = chances * (1 + node_cost * (nodes - 1)) > (chances.cumsum(1) - chances) * node_cost

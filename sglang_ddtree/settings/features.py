@@ -157,11 +157,11 @@ FEATURES = (
     Feature("the KV canary", {"kv_canary": (None, "none")}, _DEFRAG, _SLOTS_ELSEWHERE),
 )
 
-# SGLang works for these on the host around every pass, so a graph cannot be replayed directly.
+# SGLang works for these on the host around every pass, so one graph cannot hold a whole step.
 _AROUND_EACH_PASS = {
     "cuda_graph_backend_decode": (None, "full"),
     "kv_canary": (None, "none"),
-    **_on("elastic_ep_backend", "expert_distribution_recorder_mode"),
+    **_on("elastic_ep_backend", "enable_paged_experts", "expert_distribution_recorder_mode"),
 }
 
 
@@ -173,4 +173,4 @@ def conflicts(args: Any, in_use: Collection[Part]) -> Iterator[Conflict]:
 
 
 def has_host_work_each_pass(args: Any) -> bool:
-    return any(getattr(args, field) not in off for field, off in _AROUND_EACH_PASS.items())
+    return any(getattr(args, field, None) not in off for field, off in _AROUND_EACH_PASS.items())

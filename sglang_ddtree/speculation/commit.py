@@ -8,9 +8,8 @@ from sglang.srt.runtime_context import get_parallel
 from sglang_ddtree.compat.kv_pools import row_buffers
 from sglang_ddtree.ops.kv_move import KvLayers
 from sglang_ddtree.ops.shards import Shard
-from sglang_ddtree.ops.tree import Accepted, Tree
+from sglang_ddtree.ops.tree import Accepted
 from sglang_ddtree.settings.refusals import Part, refuse
-from sglang_ddtree.speculation.penalties import Penalties
 from sglang_ddtree.speculation.recurrent import states_of
 from sglang_ddtree.speculation.sources import Source
 from sglang_ddtree.speculation.window import Window
@@ -28,10 +27,10 @@ def kv_buffers(pool: Any) -> list[torch.Tensor]:
 
 
 class Committer:
-    def __init__(self, runner: "ModelRunner", source: Source, penalties: Penalties) -> None:
+    def __init__(self, runner: "ModelRunner", source: Source) -> None:
         self._kv_layers = KvLayers(kv_buffers(runner.token_to_kv_pool))
         self._states = states_of(runner)
-        self._source, self._penalties = source, penalties
+        self._source = source
         self._shard = Shard(get_parallel().attn_dcp_size, get_parallel().attn_dcp_rank)
 
     def node_rows(self, batch: "ScheduleBatch", window: Window) -> torch.Tensor:
@@ -48,16 +47,18 @@ class Committer:
         batch: "ScheduleBatch",
         window: Window,
         rows: torch.Tensor,
-        tree: Tree,
         accepted: Accepted,
         features: torch.Tensor,
     ) -> None:
-        """Moves the path's KV to the prefix's end, and tells the states, source and penalties."""
+        """Moves the path's KV to the prefix's end, and tells the states and the source."""
         path = accepted.path
         if self._shard.size > 1:
             path = self._shard.own_nodes(window.prefix_lens, path)
         self._kv_layers.move_accepted(rows, path)
-        if self._states is not None:
-            self._states.commit(batch, window.prefix_lens, rows.shape[1], path, accepted.lengths)
+        self.commit_states(batch, window.prefix_lens, rows.shape[1], path, accepted.lengths)
         self._source.extend(window, accepted, features)
-        self._penalties.commit(batch.reqs, tree, accepted)
+
+    def commit_states(self, *path_of_batch: Any) -> None:
+        """As `States.commit`, if the target has recurrent layers."""
+        if self._states is not None:
+            self._states.commit(*path_of_batch)

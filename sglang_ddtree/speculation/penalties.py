@@ -27,6 +27,12 @@ def _has_penalties(params: Any) -> bool:
     )
 
 
+def is_adjusted(request: "Req") -> bool:
+    """Whether `Penalties.apply` would change this request's logits."""
+    params = request.sampling_params
+    return _has_penalties(params) or len(request.output_ids) < params.min_new_tokens
+
+
 def _shift(counts: torch.Tensor, params: Any) -> torch.Tensor:
     return -params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
 

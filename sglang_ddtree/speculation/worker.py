@@ -15,22 +15,23 @@ from sglang.srt.runtime_context import get_server_args, get_spec
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 
-from sglang_ddtree import ops
 from sglang_ddtree.compat.installed import sglang_api
 from sglang_ddtree.compat.kv_pools import attention_layers
-from sglang_ddtree.ops import device, sizing
+from sglang_ddtree.ops import device
+from sglang_ddtree.ops.tree import lone_root_shape
 from sglang_ddtree.settings.options import options_of
 from sglang_ddtree.settings.refusals import Part, refuse
-from sglang_ddtree.speculation import recurrent, sampling, verify
+from sglang_ddtree.speculation import capture, recurrent, sampling, verify
 from sglang_ddtree.speculation.commit import Committer, kv_buffers
 from sglang_ddtree.speculation.host_tree import HostTree
-from sglang_ddtree.speculation.penalties import Penalties
+from sglang_ddtree.speculation.penalties import Penalties, is_adjusted
 from sglang_ddtree.speculation.sources import Source
 from sglang_ddtree.speculation.sources.copying import CopyingSource
 from sglang_ddtree.speculation.sources.dflash import DFlashSource
 from sglang_ddtree.speculation.sources.undrafted import Undrafted
+from sglang_ddtree.speculation.stages import TreeStages
+from sglang_ddtree.speculation.step_graphs import AnyStages, Breaks, StepGraphs
 from sglang_ddtree.speculation.step_reports import report_steps
-from sglang_ddtree.speculation.window import Window
 
 if TYPE_CHECKING:
     from sglang.srt.managers.schedule_batch import ScheduleBatch
@@ -52,11 +53,13 @@ class DDTreeWorker:
         kind = DFlashSource if get_spec().speculative_draft_model_path else Undrafted
         self.drafter = kind(target_worker=target_worker, **arguments)
         self.copier: CopyingSource | None = None
-        self._source: Source = self.drafter
-        widest = max(self.speculative_num_draft_tokens, self._source.block_size)
+        self.source: Source = self.drafter
+        widest = max(self.speculative_num_draft_tokens, self.source.block_size)
         self.offsets = torch.arange(widest, device=self.device)
         self.penalties = Penalties(self.model_runner.model_config.vocab_size, self.device)
+        self._node_cost = torch.zeros(1, device=self.device)
         if self.offsets.is_cuda:
+            capture.install_hooks()
             device.require(self.offsets.device, device.TREE)
 
     def __getattr__(self, name: str) -> Any:
@@ -66,15 +69,22 @@ class DDTreeWorker:
         self.drafter.init_attention_backends()
         if options_of(get_server_args()).copy:
             nodes = self.speculative_num_draft_tokens
-            self._source = self.copier = CopyingSource(self.drafter, self.model_runner, nodes)
+            self.source = self.copier = CopyingSource(self.drafter, self.model_runner, nodes)
         kv_buffers(self.model_runner.token_to_kv_pool)  # refuses other pools at start-up
-        rows = torch.arange(self.model_runner.req_to_token_pool.size, device=self.device)
-        self._first_rows = functools.cache(lambda batch: rows[:batch, None])
+        most = self.model_runner.req_to_token_pool.size
+        self.rows = torch.arange(most, device=self.device)[:, None]
+        self.ones = torch.ones(most, dtype=torch.int32, device=self.device)
+        self.lone_roots = lone_root_shape(most, self.device)
 
     @functools.cached_property
-    def _committer(self) -> Committer:
+    def committer(self) -> Committer:
         """Made late, because SGLang may still resize the pool after it has captured graphs."""
-        return Committer(self.model_runner, self._source, self.penalties)
+        return Committer(self.model_runner, self.source)
+
+    def init_cuda_graphs(self) -> None:
+        """SGLang calls this once it has captured the target's."""
+        self.drafter.init_cuda_graphs()
+        self.graphs = StepGraphs(self)
 
     def prewarm_sampling(self) -> SamplingPrewarmResult:
         """Tells SGLang how much memory to keep free when it sizes the pool."""
@@ -105,54 +115,57 @@ class DDTreeWorker:
         on_publish: Callable[[torch.Tensor], None] | None,
         grammar_barrier: Callable[[], None] | None,
         node_cost: float | None = None,
-    ) -> tuple[GenerationBatchResult, sizing.Sized, ops.Accepted]:
+    ) -> tuple[GenerationBatchResult, TreeStages]:
         """Verifies the first `width` nodes of the drafted trees, or those of them that pay."""
-        block = self._source.block_size
-        run = block if self._source.max_depth < block else width
-        window = Window.of(batch, self.offsets, block, width, run)
-        rows = self._committer.node_rows(batch, window)
-        sized = sizing.cut(self._source.draft_trees(batch, window), width, run - 1, node_cost)
-        tree = sized.tree
-        # Ahead of the verify pass in the stream, so that the grammars work while it runs.
-        host_tree = HostTree(tree.parents, tree.tokens) if batch.has_grammar else None
-        positions = window.prefix_lens.unsqueeze(1) + tree.depths
-        prepared = verify.prepare(self, batch, window, tree.tokens, positions, tree.mask)
-        verified = verify.run(self, prepared)
-
-        flat_logits = verified.logits_output.next_token_logits
-        logits = flat_logits.unflatten(0, tree.tokens.shape)
-        self.penalties.apply(batch.reqs, logits, tree, positions)
-        verify.apply_grammars(self, batch, host_tree, grammar_barrier, flat_logits)
-        accepted = ops.accept_tree(tree, self.pick(batch, logits))
-        new_lens = window.prefix_lens + accepted.lengths
+        cost = None if node_cost is None else self._node_cost.fill_(node_cost)
+        done, keep = self.take(TreeStages(self, width, cost), batch, grammar_barrier)
+        new_lens, accepted, sizes = keep(done.new_lens), done.accepted, done.sized.sizes
         if on_publish is not None:
             on_publish(new_lens)
-
-        on_path = self._first_rows(len(batch.reqs)), accepted.path  # -1 fetches a row to ignore
-        features = verified.logits_output.hidden_states.unflatten(0, tree.tokens.shape)[on_path]
-        self._committer.commit(batch, window, rows, tree, accepted, features.flatten(0, 1))
-        report_steps(batch.reqs, window.prefix_lens, tree, accepted)
-
-        output = LogitsProcessorOutput(next_token_logits=None)
+        output, tokens = LogitsProcessorOutput(next_token_logits=None), keep(accepted.tokens)
         if batch.return_logprob:
-            sglang_api.write_logprobs(batch, output, logits[on_path].flatten(0, 1), accepted.tokens)
+            sglang_api.write_logprobs(batch, output, done.on_path(done.logits), tokens)
         result = GenerationBatchResult(
             logits_output=output,
-            next_token_ids=accepted.tokens.view(-1),
-            accept_lens=accepted.lengths,
-            cap_lens=sized.sizes,
+            next_token_ids=tokens.view(-1),
+            accept_lens=keep(accepted.lengths),
+            cap_lens=None if sizes is None else keep(sizes),
             new_seq_lens=new_lens,
             next_draft_input=make_draft_input_v2(
-                bonus_tokens=accepted.bonus, new_seq_lens=new_lens
+                bonus_tokens=keep(accepted.bonus), new_seq_lens=new_lens
             ),
-            can_run_cuda_graph=verified.can_run_cuda_graph,
+            can_run_cuda_graph=done.ran_graph,
             speculative_num_draft_tokens=width,
-            speculative_output_stride=run,
+            speculative_output_stride=tokens.shape[1],
         )
-        return result, sized, accepted
+        return result, done
+
+    def take(
+        self, stages: AnyStages, batch: "ScheduleBatch", barrier: Callable[[], None] | None
+    ) -> tuple[AnyStages, Callable[[torch.Tensor], torch.Tensor]]:
+        """Queues a step's stages, and between them whatever differs from request to request.
+
+        Returns them with their results, and a call that makes a result outlast the next step.
+        """
+        info, has_grammar = batch.sampling_info, batch.has_grammar
+        adjusts = has_grammar or info.logit_bias is not None or any(map(is_adjusted, batch.reqs))
+        launches = self.graphs.launches(stages, batch, Breaks(has_grammar, adjusts))
+        stages, (draft, verify_trees, accept) = launches.stages, launches.calls
+        draft()
+        tree = stages.tree
+        # Ahead of the verify pass in the stream, so that the grammars work while it runs.
+        host_tree = HostTree(tree.parents, tree.tokens) if has_grammar else None
+        verify_trees()
+        if adjusts:
+            self.penalties.apply(batch.reqs, stages.logits, tree, stages.positions)
+            verify.apply_grammars(self, batch, host_tree, barrier, stages.logits.flatten(0, 1))
+            sglang_api.add_logit_bias(info, stages.logits)
+        accept()
+        self.penalties.commit(batch.reqs, tree, stages.accepted)
+        report_steps(batch.reqs, stages.window.prefix_lens, tree, stages.accepted)
+        return stages, torch.clone if launches.is_replay else lambda result: result
 
     def pick(self, batch: "ScheduleBatch", logits: torch.Tensor) -> torch.Tensor:
-        sglang_api.add_logit_bias(batch.sampling_info, logits)
         return sampling.pick_on_all_ranks(self, batch, logits)
 
 

@@ -134,7 +134,7 @@ def sanitizer_workload():
         )
         table = np.array([slot_lists.row_for(row, 3) for row in slots])
         slot_lists.renumber(table, slot_lists.read_pages(table, slots.device))
-        sizing.cut(tree, budget, 7, node_cost=0.01)
+        sizing.cut(tree, budget, 7, torch.tensor([0.01], device="cuda"))
         copier, rows, ends = test_copying.copier_of([[0], [0, 1, 2] * 700 + [0]], "cuda")
         grafted = copier.graft(rows, ends, tree, budget + 1)
         copier.learn(grafted, ops.accept_tree(grafted.tree, grafted.tree.tokens.roll(-1, 1)))

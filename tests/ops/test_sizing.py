@@ -19,7 +19,7 @@ def test_each_tree_gets_the_size_with_the_most_tokens_for_its_time(device, seed)
     width, sharpness = rng.randint(2, nodes), torch.tensor([0.5, 2, 4, 30])[:, None, None]
     logits = (sharpness * torch.randn(4, 12, 50, generator=generator)).to(device)
     drafted = ops.build_tree(logits, torch.arange(4, device=device), nodes - 1)
-    sized = sizing.cut(drafted, width, 12, cost)
+    sized = sizing.cut(drafted, width, 12, torch.tensor([cost], device=device))
 
     rates = drafted.log_probs.cpu().double().exp().cumsum(1) / (1 + cost * torch.arange(nodes))
     best = sized.log_probs.isfinite().sum(1).cpu()
@@ -36,7 +36,7 @@ def test_each_tree_gets_the_size_with_the_most_tokens_for_its_time(device, seed)
 def test_an_idle_node_is_not_accepted_when_the_target_repeats_the_root(device):
     roots = torch.tensor([7], device=device)
     drafted = ops.build_tree(torch.zeros(1, 2, 50, device=device), roots, 4)
-    tree = sizing.cut(drafted, 5, 2, node_cost=0.5).tree
+    tree = sizing.cut(drafted, 5, 2, torch.tensor([0.5], device=device)).tree
     assert tree.tokens.tolist() == [[7] * 5]
     assert ops.accept_tree(tree, tree.tokens).lengths.tolist() == [1]
 
@@ -44,4 +44,4 @@ def test_an_idle_node_is_not_accepted_when_the_target_repeats_the_root(device):
 def test_a_node_that_cannot_be_accepted_is_idle_at_no_cost(device):
     logits = torch.tensor([[[0.0, 0.0, -torch.inf]]], device=device)
     drafted = ops.build_tree(logits, torch.tensor([7], device=device), 4)
-    assert sizing.cut(drafted, 5, 1, node_cost=0.0).sizes.tolist() == [3]
+    assert sizing.cut(drafted, 5, 1, torch.zeros(1, device=device)).sizes.tolist() == [3]

@@ -67,12 +67,12 @@ def test_a_long_pause_replays_where_it_can_and_changes_no_answer(served):
     asks = [(8, 78), (20, 12)] if is_small else [(CONTEXT - 72, 70), (13, 37), (30, 5)]
     params = {**GREEDY, "custom_params": {"widths": [OFF]}}
     requests = [(prompt_of(size, size), {**params, "max_new_tokens": new}) for size, new in asks]
-    before = served.server.info()["replayed"]
+    before = served.server.info()["step_graphs"]["replays"]
     for (prompt, asked), reply in zip(requests, generate(served, requests), strict=True):
         assert len(reply.tokens) == asked["max_new_tokens"]
         assert_right(served, prompt, reply)
-    replayed = served.server.info()["replayed"] - before
-    assert replayed == 0 if served.name in ("ddtree-eager", "ddtree-not-mla") else replayed > 50
+    replayed = served.server.info()["step_graphs"]["replays"] - before
+    assert replayed == 0 if served.name in ("ddtree-eager", "ddtree-sharded") else replayed > 50
     assert_no_slot_is_lost(served)
 
 

@@ -27,7 +27,14 @@ JOINED_AS_ON_SM120 = {"RIGGING_SM120": "True"}  # where SGLang asserts a hybrid'
 SLOW_RANK = {"RIGGING_SLOW_RANK": "True"}
 OLD_KIMI = {"RIGGING_OLD_KIMI": "True"}  # as before SGLang let a drafter into Kimi's wrapper
 
-_replayed = 0
+_PYTHON_EACH_STEP = [
+    "trees",
+    "as_drafted",
+    "delta_nets_see_chains",
+    "watch_idle",
+    "acceptance_bias",
+    "eager",
+]
 _idle = {"nodes": 0, "gaps": 0}
 _mixed = {"penalised": 0, "others": 0}
 
@@ -63,6 +70,7 @@ def register():
         hooks.wrap(f"{worker}.init_attention_backends", _rig_source)
         hooks.wrap(f"{worker}.pick", _bias_picks)
         hooks.wrap("sglang_ddtree.speculation.verify.run", _hide_trees_from_delta_nets)
+        hooks.wrap("sglang_ddtree.speculation.step_graphs.StepGraphs._kind_of", _keep_out_of_graphs)
         if os.environ.get("RIGGING_GRAPHS") == "True":
             graphs.install()
         if os.environ.get("RIGGING_TRITON") == "True":
@@ -77,9 +85,7 @@ def register():
         hooks.wrap("sglang_ddtree.speculation.worker.DDTreeWorker.pick", _compare_idle_nodes)
         hooks.show_in_server_info("idle", lambda: {key: float(x) for key, x in _idle.items()})
         hooks.wrap(f"{governor}.policy.Policy.observe", _skew_timings)
-        hooks.wrap("sglang_ddtree.speculation.steps.replay.DecodeReplay.step", _count_replays)
         hooks.wrap(f"{governor}.governor.Governor.forward", _count_mixed_steps)
-        hooks.show_in_server_info("replayed", lambda: _replayed)
         hooks.show_in_server_info("mixed", lambda: dict(_mixed))
 
     if "RIGGING_OLD_KIMI" in os.environ and "sglang.srt.managers.scheduler" in sys.modules:
@@ -174,7 +180,7 @@ def _rig_source(original, worker):
 
     columns = worker.model_runner.req_to_token_pool.req_to_token.shape[1]
     hooks.show_in_server_info("slot_columns", lambda: columns)
-    source = worker._source
+    source = worker.source
     source.draft_trees = functools.partial(_dictate_trees, source.draft_trees, worker)
 
 
@@ -233,10 +239,9 @@ def _compare_idle_nodes(original, worker, batch, logits):
     return original(worker, batch, logits)
 
 
-def _count_replays(original, *args):
-    global _replayed
-    _replayed += 1
-    return original(*args)
+def _keep_out_of_graphs(original, graphs, stages, batch, breaks):
+    is_rigged = any(True for name in _PYTHON_EACH_STEP for _ in _asking_for(name, batch))
+    return None if is_rigged else original(graphs, stages, batch, breaks)
 
 
 def _skew_timings(original, policy, now, sample):

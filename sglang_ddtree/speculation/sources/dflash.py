@@ -98,7 +98,7 @@ class DFlashSource(DFlashWorkerV2):
         plan = window.plan(self.model_runner, window.block_slots)
         if self.use_compact_draft_cache:
             lens, host_lens = self._narrow_to_draft_window(batch, window)
-            host_total = int(host_lens.sum())
+            host_total = sum(host_lens.tolist())
             plan = plan.reads_from(
                 translator, seq_lens=lens, seq_lens_cpu=host_lens, read_extent=self.block_size
             )
@@ -159,6 +159,10 @@ class DFlashSource(DFlashWorkerV2):
             positions=positions,
             commit_lens=accepted.lengths,
         )
+
+    def scratch(self) -> list[Any]:
+        """What `extend` has just written through. SGLang replaces it when a prefill needs more."""
+        return [] if self._fused_kv_helper is None else [*vars(self._fused_kv_helper).values()]
 
     def catch_up(self, features: torch.Tensor, slots: torch.Tensor, places: torch.Tensor) -> None:
         write_draft_kv(self, features, slots, places)

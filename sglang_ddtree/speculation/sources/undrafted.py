@@ -51,6 +51,12 @@ class Undrafted(BaseSpecWorker):
         parents, depths, log_probs, mask = (part[: len(roots)] for part in self._shape)
         return Tree(roots, parents, depths, log_probs, mask, self.max_depth)
 
+    def init_cuda_graphs(self) -> None:
+        pass
+
+    def scratch(self) -> list[Any]:
+        return []
+
     def extend(self, window: Window, accepted: Accepted, features: torch.Tensor) -> None:
         pass
 

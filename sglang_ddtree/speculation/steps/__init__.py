@@ -24,7 +24,7 @@ class Steps(Protocol):
         """Decodes one token without drafting. `resumes` says that the next step will draft."""
 
     def needs_slots(self, batch: "ScheduleBatch") -> bool:
-        """Whether SGLang must allocate for a step without speculation."""
+        """Whether SGLang must allocate for a step without speculation. Ask once for each."""
 
     def catch_up(self) -> None:
         """Writes what the drafter has missed to its KV pool."""

@@ -12,6 +12,8 @@ from msgspec.structs import replace
 from torch.utils import _python_dispatch, _pytree
 
 from sglang_ddtree.compat import hooks
+from sglang_ddtree.ops.copying import Grafted
+from sglang_ddtree.ops.tree import Tree
 
 _EXECUTOR = "sglang.srt.model_executor"
 _RUNNER = f"{_EXECUTOR}.runner.decode_cuda_graph_runner"
@@ -20,11 +22,19 @@ _KERNELS = [
     "sglang_ddtree.ops.device.launch",
     "sglang_ddtree.ops.reference.attend",
     "sglang_ddtree.ops.tree_reference.expand",
+    "sglang_ddtree.ops.tree_reference.accept",
+    "sglang_ddtree.ops.tree_reference.move_accepted",
     "sglang_ddtree.ops.gqa_reference.attend",
     "sglang_ddtree.ops.delta_reference.convolve",
     "sglang_ddtree.ops.delta_reference.recur",
+    "sglang_ddtree.ops.copying.Copier.graft",
+    "sglang_ddtree.ops.copying.Copier.learn",
+    "sglang.srt.speculative.dflash_worker_v2.DFlashWorkerV2._rebuild_compact_draft_cache",
+    "sglang.srt.mem_cache.memory_pool.MHATokenToKVPool.set_kv_buffer_prefix_valid",
+    f"{__name__}.Graph.replay",
     "triton.runtime.interpreter.GridExecutor.__call__",
 ]
+_NONZERO = torch.ops.aten.nonzero.default
 
 
 def _pin(values):
@@ -38,7 +48,7 @@ class Graph(_python_dispatch.TorchDispatchMode):
         self._launches = []
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        if torch.Tag.data_dependent_output in operation.tags:
+        if torch.Tag.data_dependent_output in operation.tags or operation is _NONZERO:
             raise RuntimeError(f"{operation} would wait for the GPU during capture")
         if operation.is_view or torch.Tag.inplace_view in operation.tags:
             result = operation(*args, **kwargs or {})
@@ -105,6 +115,15 @@ class _Backend:
         return output
 
 
+class _Capturer:
+    """For whole steps, with SGLang's graphs inside."""
+
+    def capture(self, work):
+        with Graph() as graph:
+            work()
+        return graph.replay
+
+
 def _add_decode_graphs(original, *, model_runner, **options):
     from sglang.srt.model_executor.runner import decode_cuda_graph_runner as module
 
@@ -117,6 +136,11 @@ def _add_decode_graphs(original, *, model_runner, **options):
 
 
 def install():
+    from sglang_ddtree.speculation import capture
+
+    capture.Capturer = _Capturer
+    for result in (Tree, Grafted):
+        torch.export.register_dataclass(result)
     torch.cpu.is_current_stream_capturing = lambda: False  # so no event is captured
     for kernel in _KERNELS:
         hooks.wrap(kernel, _as_one_kernel)

@@ -1,0 +1,104 @@
+"""Time a step on the bundled models, where the host sets the pace, and count what it asks of CUDA."""
+
+import argparse
+import contextlib
+import gzip
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python bench/host_time.py`
+
+from bench.lib import machine
+from sglang_ddtree.errors import CommandError
+from sglang_ddtree.launch.server import Server
+from sglang_ddtree.names import STEP_GRAPHS
+
+FORMAT_VERSION = 1
+_FEW, _MANY, _ROUNDS, _PROFILED = 16, 500, 7, 100
+_ONE_USER = "--max-running-requests 1 --context-length 640 --max-total-tokens 2048"
+_WIDTH_8 = "--speculative-ddtree-budget 7 --ddtree-governor off"
+_SERVERS = {
+    "stock plain": ("demo-plain", "--attention-backend triton", {}),
+    "ddtree": ("demo-ddtree", _WIDTH_8, {}),
+    "ddtree, several graphs": ("demo-ddtree", _WIDTH_8, {STEP_GRAPHS: "0"}),
+}
+_SAMPLING: dict[str, dict[str, float]] = {
+    "greedy": {"temperature": 0},
+    "sampled": {"temperature": 1, "top_p": 0.95},
+}
+
+
+def _answer(server: Server, sampling: dict[str, float], tokens: int) -> tuple[float, int]:
+    """Its milliseconds and its steps."""
+    params = {**sampling, "max_new_tokens": tokens, "ignore_eos": True}
+    started = time.perf_counter()
+    meta = server.call("/generate", {"text": "class ", "sampling_params": params})["meta_info"]
+    return (time.perf_counter() - started) * 1e3, meta.get("spec_verify_ct") or tokens - 1
+
+
+def _step_ms(server: Server, sampling: dict[str, float]) -> float:
+    (short_ms, few), (long_ms, many) = (_answer(server, sampling, n) for n in (_FEW, _MANY))
+    return (long_ms - short_ms) / (many - few)
+
+
+def _calls_a_step(server: Server, sampling: dict[str, float], folder: Path) -> dict[str, float]:
+    """Of CUDA's runtime and driver, between the first graph's launch and the last one's."""
+    server.call("/start_profile", {"output_dir": str(folder), "with_stack": False})
+    steps = _answer(server, sampling, _PROFILED)[1]
+    server.call("/stop_profile", {})
+    (trace,) = folder.glob("*.trace.json.gz")
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    calls = [event for event in events if event.get("cat") in ("cuda_runtime", "cuda_driver")]
+    launches = [call["ts"] for call in calls if call["name"] == "cudaGraphLaunch"]
+    first, last = min(launches), max(launches)
+    counts = Counter(call["name"] for call in calls if first <= call["ts"] < last)
+    return {name: count / steps for name, count in counts.most_common()}
+
+
+def _measure(servers: dict[str, Server], folder: Path) -> dict[str, Any]:
+    """The servers take turns, so that the host's drift touches all alike."""
+    ms: dict[str, dict[str, float]] = {}
+    for kind, sampling in _SAMPLING.items():
+        rounds = [[_step_ms(one, sampling) for one in servers.values()] for _ in range(_ROUNDS)]
+        ms[kind] = dict(
+            zip(servers, map(statistics.median, zip(*rounds, strict=True)), strict=True)
+        )
+        print(kind, {name: round(own, 2) for name, own in ms[kind].items()}, flush=True)
+    calls = {
+        kind: _calls_a_step(servers["ddtree"], sampling, folder / kind)
+        for kind, sampling in _SAMPLING.items()
+    }
+    print(calls)
+    return {"ms": ms, "calls_a_step": calls}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
+    args = parser.parse_args()
+    machine.require_gpu()
+    args.out.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+            servers = {
+                name: stack.enter_context(Server(config, *f"{_ONE_USER} {flags}".split(), env=env))
+                for name, (config, flags, env) in _SERVERS.items()
+            }
+            for server in servers.values():
+                server.wait_until_ready()
+            found = _measure(servers, Path(folder))
+    except CommandError as error:
+        sys.exit(str(error))
+    results = {"format_version": FORMAT_VERSION, **machine.describe(), **found}
+    (args.out / "host-time.json").write_text(json.dumps(results, indent=1) + "\n")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,99 @@
+"""Captures device work in a CUDA graph, with SGLang's own graphs as its children.
+
+A graph cannot be launched inside a capture, so SGLang's are kept in a form that can be copied.
+"""
+
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+
+from sglang_ddtree.compat import hooks
+
+_is_capturing = False
+
+
+def install_hooks() -> None:
+    """Before SGLang captures its graphs."""
+    backend = "sglang.srt.model_executor.runner_backend.full_cuda_graph_backend"
+    hooks.wrap(f"{backend}.FullCudaGraphBackend.capture_one", _capture_a_child)
+    hooks.wrap("sglang.srt.distributed.parallel_state.GroupCoordinator.all_reduce", _over_nccl)
+    hooks.wrap("flashinfer.sampling.get_seed_and_offset", _seed_on_device)
+
+
+class Capturer:
+    """Its graphs share their scratch memory, so each one's results last until the next replay."""
+
+    def __init__(self) -> None:
+        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Returns the replay. `torch.cuda.graph` would wait for the GPU and empty its caches."""
+        global _is_capturing
+        graph, serving = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self._stream.wait_stream(serving)  # a capture resets the generator that a replay may read
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._pool, capture_error_mode="relaxed")
+            _is_capturing = True
+            try:
+                work()
+            finally:
+                _is_capturing = False
+            graph.capture_end()
+        serving.wait_stream(self._stream)
+        return graph.replay
+
+
+class _Child(torch.cuda.CUDAGraph):
+    def __init__(self) -> None:
+        super().__init__(True)  # keeps the graph beside its executable
+
+    def capture_end(self) -> None:
+        super().capture_end()
+        self.instantiate()
+
+    def replay(self) -> None:
+        if _is_capturing:
+            _append_to_capture(self.raw_cuda_graph())
+        else:
+            super().replay()
+
+
+def _append_to_capture(child: int) -> None:
+    from cuda.bindings import runtime
+
+    stream = torch.cuda.current_stream().cuda_stream
+    _, _, parent, last, _, count = _checked(*runtime.cudaStreamGetCaptureInfo(stream))
+    (node,) = _checked(*runtime.cudaGraphAddChildGraphNode(parent, last, count, child))
+    replace = runtime.cudaStreamUpdateCaptureDependenciesFlags.cudaStreamSetCaptureDependencies
+    _checked(*runtime.cudaStreamUpdateCaptureDependencies(stream, [node], None, 1, replace))
+
+
+def _checked(status: Any, *results: Any) -> tuple[Any, ...]:
+    if status:
+        raise RuntimeError(f"CUDA could not put one graph inside another: {status.name}")
+    return results
+
+
+def _capture_a_child(original: Callable[..., None], *args: Any, **named: Any) -> None:
+    with mock.patch.object(torch.cuda, "CUDAGraph", _Child):
+        original(*args, **named)
+
+
+def _over_nccl(
+    original: Callable[..., torch.Tensor], group: Any, part: torch.Tensor
+) -> torch.Tensor:
+    """SGLang's other paths register a graph's buffers with all ranks, and only at start-up."""
+    if not _is_capturing or group.world_size == 1:
+        return original(group, part)
+    torch.distributed.all_reduce(part, group=group.device_group)
+    return part
+
+
+def _seed_on_device(original: Callable[..., Any], *args: Any) -> Any:
+    """FlashInfer reads its seed on the host, so every replay would make the same draws."""
+    if not _is_capturing:
+        return original(*args)
+    seed = torch.randint(2**62, (1,), device="cuda")
+    return seed, torch.zeros_like(seed)
