@@ -1,4 +1,4 @@
-"""Time a step on the bundled models, where the host sets the pace, and count what it asks of CUDA."""
+"""Time a step on the bundled models, where the host sets the pace, and count its calls of CUDA."""
 
 import argparse
 import contextlib

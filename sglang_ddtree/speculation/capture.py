@@ -4,7 +4,7 @@ A graph cannot be launched inside a capture, so SGLang's are kept in a form that
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 from unittest import mock
 
 import torch
@@ -46,8 +46,11 @@ class Capturer:
 
 
 class _Child(torch.cuda.CUDAGraph):
+    def __new__(cls) -> Self:
+        return super().__new__(cls, keep_graph=True)
+
     def __init__(self) -> None:
-        super().__init__(True)  # keeps the graph beside its executable
+        super().__init__(keep_graph=True)
 
     def capture_end(self) -> None:
         super().capture_end()

@@ -1,4 +1,4 @@
-"""A small batch's step is replayed whole. The other server tests judge the answers that it gives."""
+"""A small batch's step is replayed whole. The other server tests judge its answers."""
 
 import pytest
 
@@ -28,7 +28,7 @@ def ask(served, options, **rigged):
 @on("ddtree", "copying")
 @pytest.mark.parametrize("kind", _OPTIONS)
 def test_replayed_steps_give_the_tokens_of_those_that_python_takes(served, kind):
-    """Widths take turns, so each graph meets the others' leavings in the scratch that they share."""
+    """Widths take turns, so each graph finds another's data in the scratch that they share."""
     widths, before = [OFF, governor_of(served)["widths"][1]], replays_of(served)
     expected = ask(served, _OPTIONS[kind], widths=widths, eager=True)
     assert replays_of(served) == before
