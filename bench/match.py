@@ -4,6 +4,7 @@ import argparse
 import functools
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python bench/match.py`
@@ -28,7 +29,7 @@ def _times(period: int, where: str = "cuda") -> dict[str, float]:
     rows = torch.arange(_STEPS, device=where).split(1)
     ends = torch.full_like(rows[0], TOKENS - 1)
     drafted = ops.build_tree(5 * torch.randn(1, _DEPTH, 512, device=where), ends * 0, _NODES - 1)
-    calls = {
+    calls: dict[str, Callable[..., object]] = {
         "match": functools.partial(copier.find_matches, ends=ends),
         "match and graft": functools.partial(
             copier.graft, ends=ends, drafted=drafted, nodes=_NODES

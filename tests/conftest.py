@@ -16,7 +16,8 @@ from tests.support import shares
 from tests.support.cases import on_kernel_path
 from tests.support.models import TARGET
 from tests.support.servers import force
-from tests.support.setups import ON_GPU, SETUPS
+from tests.support.setup import ON_GPU
+from tests.support.setups import SETUPS
 
 
 def pytest_addoption(parser):

@@ -50,7 +50,7 @@ class _Child(torch.cuda.CUDAGraph):
         return super().__new__(cls, keep_graph=True)
 
     def __init__(self) -> None:
-        super().__init__(keep_graph=True)
+        super().__init__(keep_graph=True)  # type: ignore[call-arg]
 
     def capture_end(self) -> None:
         super().capture_end()

@@ -114,12 +114,7 @@ class StepGraphs:
             return Launches(stages, tuple(functools.partial(stage, batch) for stage in in_turn))
         self._captured.move_to_end(kind)
         self._replays += 1
-        inputs = _inputs_of(batch)
-        for dtype in {own.dtype for own in inputs}:  # each takes one launch
-            pairs = [
-                pair for pair in zip(captured.inputs, inputs, strict=True) if pair[1].dtype == dtype
-            ]
-            torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+        _copy(captured.inputs, _inputs_of(batch))
         self._runner.shared_read_done_event = captured.read_done
         return captured.launches
 
@@ -182,6 +177,13 @@ def _reading(batch: "ScheduleBatch", inputs: list[torch.Tensor]) -> "ScheduleBat
     by_name = dict(zip(_sampling_rows(batch), rows, strict=True))
     fixed.sampling_info = dataclasses.replace(batch.sampling_info, **by_name)
     return fixed
+
+
+def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """In one launch for each dtype."""
+    for dtype in {target.dtype for target in targets}:
+        alike = [at for at, target in enumerate(targets) if target.dtype == dtype]
+        torch._foreach_copy_([targets[at] for at in alike], [sources[at] for at in alike])
 
 
 def _run(stages: list[Callable[[Any], None]], batch: "ScheduleBatch") -> None:

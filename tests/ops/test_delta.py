@@ -12,7 +12,7 @@ from sglang_ddtree.ops import delta
 from sglang_ddtree.ops.delta_reference import Paths
 from tests.ops.test_tree import device, kernel_device  # noqa: F401
 from tests.support.cases import random_parents, tree_mask
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 # ruff: noqa: F811
 

@@ -11,7 +11,7 @@ import torch
 from sglang_ddtree.cli.build import SHARED_LIMIT
 from sglang_ddtree.ops import gqa_kernels, gqa_reference, gqa_triton
 from tests.support.cases import FP8, JUNK_SLOT
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 DEVICE = "cuda" if ON_GPU else "cpu"
 DTYPE, TOLERANCE = (torch.bfloat16, 1e-2) if ON_GPU else (torch.float16, 2e-3)

@@ -14,7 +14,7 @@ from sglang_ddtree.doctor import crossovers
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.ops import device, tuning
 from sglang_ddtree.ops.tuning import Tuning
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 VERSION_1 = (
     '{"format_version": 1, "wgmma_from_rows": 9, "partition_keys": 32, '

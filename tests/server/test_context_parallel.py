@@ -12,7 +12,7 @@ from sglang_ddtree.settings.ladder import OFF
 from tests.support import models, rigging
 from tests.support.answers import GREEDY, assert_no_slot_is_lost, assert_right, prompt_of
 from tests.support.servers import generate, governor_of, on, prompt_log_probs, switching
-from tests.support.setups import CONTEXT, ON_GPU
+from tests.support.setup import CONTEXT, ON_GPU
 
 PROMPTS = [models.chat_tokens(prompt) for prompt in chat.held_out_prompts()]
 REGEX = r"(    [a-z]{2,6} = [a-z]{2,6}\n){3}"

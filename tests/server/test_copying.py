@@ -12,7 +12,7 @@ from sglang_ddtree.settings.ladder import OFF
 from tests.support import models
 from tests.support.answers import GREEDY, assert_no_slot_is_lost, assert_right, prompt_of, steps_of
 from tests.support.servers import generate, governor_of, on
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 LINE = "    self.name = name\n    self.size = len(items)\n"
 REPEATS = models.tokenizer().encode(LINE * 6, add_special_tokens=False)

@@ -18,7 +18,7 @@ from tests.support.answers import (
 )
 from tests.support.cases import FORKED
 from tests.support.servers import assert_greedy, generate, on
-from tests.support.setups import CONTEXT, ON_GPU
+from tests.support.setup import CONTEXT, ON_GPU
 
 _EVERY_POOL = on(
     *("ddtree", "ddtree-tensor-parallel", "ddtree-sharded"),

@@ -9,7 +9,7 @@ from PIL import Image
 
 from tests.support import models, rigging
 from tests.support.servers import on
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 PROMPT = "def <|vision_start|><|image_pad|><|vision_end|> of the"
 TOKENS = 7

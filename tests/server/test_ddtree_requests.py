@@ -11,7 +11,7 @@ import pytest
 from sglang_ddtree.measure import chat
 from tests.support import models, rigging
 from tests.support.servers import on, switching
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 _ONE_RANK, _ANY_RANKS = on("ddtree"), on("ddtree", "ddtree-tensor-parallel", "ddtree-sharded")
 

@@ -14,7 +14,7 @@ from sglang_ddtree.compat import release
 from sglang_ddtree.measure import chat
 from tests.support import models
 from tests.support.servers import generate, on, switching
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 PROMPTS = [models.chat_tokens(prompt) for prompt in chat.held_out_prompts()]
 BINS = 10

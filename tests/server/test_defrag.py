@@ -22,7 +22,8 @@ from tests.support.answers import GREEDY, assert_no_slot_is_lost, prompt_of
 from tests.support.cases import FP8
 from tests.support.rigging import AS_DRAFTED
 from tests.support.servers import assert_greedy, generate, on, switching
-from tests.support.setups import ON_GPU, SETUPS
+from tests.support.setup import ON_GPU
+from tests.support.setups import SETUPS
 
 RUN = 64
 

@@ -13,7 +13,8 @@ from tests.support import models
 from tests.support.answers import GREEDY, assert_no_slot_is_lost, assert_right, prompt_of
 from tests.support.rigging import AS_DRAFTED
 from tests.support.servers import assert_greedy, force, generate, governor_of, on, switching
-from tests.support.setups import CONTEXT, INTERPRETED, ON_GPU, SETUPS
+from tests.support.setup import CONTEXT, ON_GPU
+from tests.support.setups import INTERPRETED, SETUPS
 
 PROMPTS = chat.held_out_prompts()
 _GOVERNED = [

@@ -15,7 +15,7 @@ from tests.support.answers import (
     steps_of,
 )
 from tests.support.servers import generate, on, switching
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 _HEADED = on("dflash2", "dspark")
 PROMPTS = [models.chat_tokens(prompt) for prompt in chat.held_out_prompts()[:3]]

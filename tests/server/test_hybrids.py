@@ -10,7 +10,7 @@ import pytest
 from tests.support import models, rigging
 from tests.support.answers import GREEDY, assert_no_slot_is_lost, assert_right, prompt_of, steps_of
 from tests.support.servers import generate, governor_of, on, switching
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 INTERVAL = 64  # between checkpoints
 _QWENS = "hybrid", "hybrid-two-ranks"

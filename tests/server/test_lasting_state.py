@@ -18,7 +18,7 @@ from tests.support.answers import GREEDY, assert_no_slot_is_lost, prompt_of
 from tests.support.odd_requests import send
 from tests.support.rigging import AS_DRAFTED
 from tests.support.servers import assert_greedy, generate, governor_of, on
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 PROMPT = models.chat_tokens(chat.held_out_prompts()[2])
 each_algorithm = on("eagle3-tree", "dflash", "ddtree")

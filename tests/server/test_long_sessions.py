@@ -12,7 +12,7 @@ from tests.support import models
 from tests.support.answers import GREEDY, assert_no_slot_is_lost, prompt_of
 from tests.support.rigging import AS_DRAFTED
 from tests.support.servers import assert_greedy, generate, governor_of, on
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 PROMPT = models.chat_tokens(chat.held_out_prompts()[20])
 

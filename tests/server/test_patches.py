@@ -28,7 +28,7 @@ from sglang_ddtree.patches.status import NOT_SM120, State
 from tests.ops.test_build import needs_nvcc
 from tests.support.ranks import run_two
 from tests.support.servers import assert_greedy, on
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 FUSION = "--tp-size 2 --flashinfer-allreduce-fusion-backend trtllm"
 

@@ -17,7 +17,7 @@ from sglang_ddtree.settings.ladder import AUTO, OFF
 from tests.support import kimi, models
 from tests.support.answers import GREEDY
 from tests.support.servers import assert_greedy, force, generate, governor_of, on, prompt_log_probs
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 PROMPTS = chat.held_out_prompts()[: None if ON_GPU else 2]
 NEW_TOKENS = 32 if ON_GPU else 12

@@ -12,7 +12,8 @@ import pytest
 from sglang_ddtree.measure import chat
 from tests.support import models
 from tests.support.servers import assert_greedy, generate, on, prompt_log_probs
-from tests.support.setups import CONTEXT, ON_GPU, SETUPS
+from tests.support.setup import CONTEXT, ON_GPU
+from tests.support.setups import SETUPS
 
 # Without a GPU, SGLang builds trees in Triton's interpreter, which is slow.
 PROMPTS = chat.held_out_prompts()[: None if ON_GPU else 5]

@@ -15,7 +15,7 @@ from sglang_ddtree.errors import CommandError
 from sglang_ddtree.measure import prompt_files, users
 from sglang_ddtree.measure.endpoint import Reply
 from tests.support.servers import governor_of, on
-from tests.support.setups import ADMIN_KEY
+from tests.support.setup import ADMIN_KEY
 
 _SHAREGPT = [
     {"conversations": [{"from": "human", "value": "é one"}, {"from": "gpt", "value": "no"}]},

@@ -8,7 +8,7 @@ from tests.server.test_copying import repeating  # noqa: F401
 from tests.support import models
 from tests.support.answers import GREEDY, assert_no_slot_is_lost, assert_right, prompt_of, steps_of
 from tests.support.servers import force, generate, governor_of, on
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 # ruff: noqa: F811
 

@@ -8,7 +8,7 @@ import pytest
 
 from sglang_ddtree.launch import configs
 from tests.support import warm
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 
 def probe(name, config, flags, tmp_path, **env):

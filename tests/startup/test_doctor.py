@@ -13,7 +13,7 @@ from sglang_ddtree.compat import release
 from sglang_ddtree.doctor import allreduce, hardware, kernels
 from sglang_ddtree.launch import gpus
 from sglang_ddtree.measure.problem import Shape
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 from tests.tools.test_cli import COMMAND
 
 

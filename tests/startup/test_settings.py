@@ -14,7 +14,7 @@ from sglang_ddtree.settings import Options
 from sglang_ddtree.settings.options import ladder_of
 from tests.support import warm
 from tests.support.models import TARGET
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 DRAFTER = paths.MODELS / "dflash"
 

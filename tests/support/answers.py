@@ -7,7 +7,7 @@ import pytest
 from sglang_ddtree.measure import chat
 from tests.support import models
 from tests.support.servers import assert_greedy
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 TEXT = [token for prompt in chat.held_out_prompts() for token in models.chat_tokens(prompt)]

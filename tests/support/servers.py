@@ -8,7 +8,8 @@ import torch
 
 from sglang_ddtree.settings.ladder import OFF
 from tests.support import models
-from tests.support.setups import ON_GPU, SETUPS
+from tests.support.setup import ON_GPU
+from tests.support.setups import SETUPS
 
 
 def on(*names):

@@ -21,7 +21,7 @@ from sglang_ddtree.launch import configs
 from sglang_ddtree.measure import chat
 from sglang_ddtree.measure.chat import Agreement, Answer
 from tests.support.cases import FORKED
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "sglang_ddtree.cli"]

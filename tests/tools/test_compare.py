@@ -17,7 +17,7 @@ from sglang_ddtree.launch import configs
 from sglang_ddtree.launch.config_files import read_settings
 from sglang_ddtree.settings.resolution import parts_in_use
 from tests.support import warm
-from tests.support.setups import ON_GPU
+from tests.support.setup import ON_GPU
 
 WITH_FORKED_SERVERS = """
 from sglang_ddtree import cli
