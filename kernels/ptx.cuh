@@ -69,6 +69,13 @@ __device__ __forceinline__ void prefetch(const void* global) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
 }
 
+// Starts bringing a run of whole 16-byte words into L2. Before sm_90 it does nothing.
+__device__ __forceinline__ void prefetch_run(const uint4* first, int count) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(16 * count));
+#endif
+}
+
 class Barrier {
  public:
   __device__ __forceinline__ void init(int arrivals) {

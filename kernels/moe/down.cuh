@@ -8,7 +8,7 @@
 
 namespace ddtree::moe {
 
-constexpr int kDownWarps = 16;
+constexpr bool kDownPrefetches = true;
 constexpr int kDownThreads = kDownWarps * ptx::kWarpSize;
 
 __global__ void __launch_bounds__(kDownThreads, 1)
@@ -23,6 +23,9 @@ __global__ void __launch_bounds__(kDownThreads, 1)
   const uint32_t* activations = reinterpret_cast<const uint32_t*>(p.activations);
   for (int index = threadIdx.x / ptx::kWarpSize; index < jobs.count(); index += kDownWarps) {
     const Job job = jobs[index];
+    if (kDownPrefetches && threadIdx.x % ptx::kWarpSize == 0 && index + kDownWarps < jobs.count()) {
+      p.down.prefetch(jobs[index + kDownWarps].expert);
+    }
     const int route = job.route(threadIdx.x % ptx::kWarpSize / 4);
     const uint32_t* inputs = activations + route * p.down.groups * (kGroupDims / 2);
     Product<1, 4> product(p.down, job.expert, blockIdx.x, inputs);

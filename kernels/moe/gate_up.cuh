@@ -12,6 +12,7 @@
 namespace ddtree::moe {
 
 constexpr int kGateUpWarps = 8, kGateUpBlocksAnSm = 2;
+constexpr int kPrefetchedJobs = 16;
 constexpr int kGateUpThreads = kGateUpWarps * ptx::kWarpSize;
 
 // The part of a unit that lies in this block's share.
@@ -114,6 +115,11 @@ __global__ void __launch_bounds__(kGateUpThreads, kGateUpBlocksAnSm)
     }
     __syncthreads();
     multiply(p, piece, of_warps);
+    // Memory would else stand idle until the down projection has started.
+    const bool is_last = at + groups - at % groups >= end;
+    if (is_last && threadIdx.x < min(jobs.count(), kPrefetchedJobs)) {
+      p.down.prefetch(jobs[threadIdx.x].expert);
+    }
     __syncthreads();
     finish(p, piece, of_warps);
     __syncthreads();

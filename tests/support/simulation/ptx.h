@@ -195,4 +195,10 @@ inline float exp2(float x) {
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
 
+// It reads both ends, so that a run far outside its tensor faults here too.
+inline void prefetch_run(const uint4* first, int count) {
+  simulation::require(count > 0, "an empty prefetch");
+  [[maybe_unused]] volatile uint32_t ends = first->x + first[count - 1].w;
+}
+
 }  // namespace ddtree::ptx
