@@ -71,6 +71,8 @@ def register():
         hooks.wrap(f"{worker}.pick", _bias_picks)
         hooks.wrap("sglang_ddtree.speculation.verify.run", _hide_trees_from_delta_nets)
         hooks.wrap("sglang_ddtree.speculation.step_graphs.StepGraphs._kind_of", _keep_out_of_graphs)
+        # The tests bring more kinds of step than a server keeps, and few steps of each.
+        sys.modules["sglang_ddtree.speculation.step_graphs"]._STEPS_TO_EVICT = 2
         if os.environ.get("RIGGING_GRAPHS") == "True":
             graphs.install()
         if os.environ.get("RIGGING_TRITON") == "True":
