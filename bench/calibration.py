@@ -26,15 +26,25 @@ _MORE_PROMPTS = 256
 _TEACHING_SHARE = 1 / 8  # of the answers, or the first `_AT_ONCE`: they are not counted
 
 
-def tenths(steps: list[dict[str, Any]]) -> list[dict[str, float]]:
-    """Each tenth of the scale's nodes, their mean prediction, and the share that was accepted."""
-    predicted = np.concatenate([step["probabilities"][1:] for step in steps])
-    seen = np.concatenate([np.isin(range(1, len(step["tokens"])), step["path"]) for step in steps])
-    bins = np.minimum(10 * predicted, 9).astype(int)
-    return [
-        {"nodes": int(own.sum()), "predicted": predicted[own].mean(), "seen": seen[own].mean()}
-        for own in (bins == tenth for tenth in np.unique(bins))
+def tenths(answers: list[list[dict[str, Any]]]) -> list[dict[str, float]]:
+    """Each tenth of the scale's nodes, their mean prediction, and the share that was accepted.
+
+    An answer's nodes succeed or fail together, so the standard error is taken over answers.
+    """
+    nodes = [
+        (answer, chance, node in step["path"])
+        for answer, steps in enumerate(answers)
+        for step in steps
+        for node, chance in enumerate(step["probabilities"][1:], 1)
     ]
+    owners, predicted, seen = map(np.array, zip(*nodes, strict=True))
+    bins, rows = np.minimum(10 * predicted, 9).astype(int), []
+    for own in (bins == tenth for tenth in np.unique(bins)):
+        gaps, count = (seen - predicted)[own], int(own.sum())
+        error = np.linalg.norm(np.bincount(owners[own], gaps - gaps.mean())) / count
+        means = {"predicted": predicted[own].mean(), "seen": seen[own].mean()}
+        rows.append({"nodes": count, **means, "error": float(error)})
+    return rows
 
 
 def _more_prompts() -> list[str]:
@@ -54,7 +64,7 @@ def _measure(
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         answers = list(pool.map(steps_of, prompts))
     counted = answers[max(_AT_ONCE, int(_TEACHING_SHARE * len(answers))) :]
-    rows = tenths([step for answer in counted for step in answer])
+    rows = tenths(counted)
     gaps = [abs(row["predicted"] - row["seen"]) for row in rows if row["nodes"] >= ENOUGH_NODES]
     for row in rows:
         print("{nodes:7d} nodes: {predicted:.3f} predicted, {seen:.3f} seen".format_map(row))

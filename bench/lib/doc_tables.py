@@ -110,15 +110,17 @@ def _calibration(results: Results) -> str:
     rows = []
     for run in results["runs"]:
         full = [tenth for tenth in run["tenths"] if tenth["nodes"] >= results["enough_nodes"]]
-        gap = max(abs(tenth["predicted"] - tenth["seen"]) for tenth in full)
+        gap, error = max((abs(own["predicted"] - own["seen"]), own["error"]) for own in full)
         nodes = sum(tenth["nodes"] for tenth in run["tenths"])
-        rows.append([run["answers"], run["temperature"], f"{nodes:,}", len(full), f"{gap:.3f}"])
+        figures = f"{nodes:,}", len(full), f"{gap:.3f}", f"{error:.3f}"
+        rows.append([run["answers"], run["temperature"], *figures])
     header = [
         "Answers",
         "Temperature",
         "Nodes",
         f"Tenths with {results['enough_nodes']} or more",
         "Widest gap",
+        "Its standard error",
     ]
     return _table(header, rows)
 

@@ -2,7 +2,8 @@
 //
 // A node has a prior, and falls in a cell by its features. A cell counts its nodes, the
 // acceptances that their priors promised and those that came, and so corrects a prior's odds. Most
-// cells fill slowly, so each starts from its group's correction. The counts are integers, so every
+// cells fill slowly, so each starts from its group's correction. What they still get wrong at one
+// level of the scale, that level's own counts correct in turn. The counts are integers, so every
 // rank has the same ones in whatever order its threads add.
 #pragma once
 
@@ -12,7 +13,8 @@ namespace ddtree::tree {
 
 constexpr int kHeats = 3, kMatchBins = 9, kDraftBins = 8, kDepthBins = 4;
 constexpr int kGroupCells = 1 + kDraftBins * kDepthBins;  // the first counts for the whole group
-constexpr int kCells = kHeats * 2 * kMatchBins * 2 * kGroupCells;
+constexpr int kHeatCells = 2 * kMatchBins * 2 * kGroupCells, kLevels = 8;
+constexpr int kCells = kHeats * (kHeatCells + kLevels);  // the levels come last
 constexpr int kOne = 1 << 12;  // an acceptance, in the counts
 // What an empty group, and an empty cell, count as having seen.
 constexpr int kGroupWeight = kOne / 2, kCellWeight = 2 * kOne;
@@ -54,20 +56,42 @@ struct Features {
 // What a tree keeps of a node, to learn from its outcome.
 struct Promise {
   int cell;  // negative at the root and in filler
-  int prior;
+  int prior, of_cell;  // its chance before that cell's correction, and after it
 };
 
 __device__ __forceinline__ int group_of(int cell) { return cell - cell % kGroupCells; }
 
-__device__ __forceinline__ float chance(float prior, const Counts* counts, int cell) {
-  float hit = 1, miss = 1;  // seen over promised
-  const auto correct = [&](Counts own, float weight) {
-    hit = (own.came + weight * hit) / (own.promised + weight);
-    miss = (own.nodes - own.came + weight * miss) / (own.nodes - own.promised + weight);
-  };
-  correct(counts[group_of(cell)], kGroupWeight);
-  correct(counts[cell], kCellWeight);
-  return fminf(prior * hit / (prior * hit + (1 - prior) * miss), kHighestChance);
+__device__ __forceinline__ int level_of(const Promise& promise) {
+  const int thousandths = promise.of_cell * 1000 / kOne;
+  const int level = (thousandths >= 100) + (thousandths >= 300) + (thousandths >= 500) +
+                    (thousandths >= 700) + (thousandths >= 850) + (thousandths >= 950) +
+                    (thousandths >= 985);
+  return kHeats * kHeatCells + promise.cell / kHeatCells * kLevels + level;
+}
+
+// Seen over promised, of acceptances and of misses.
+struct Correction {
+  float hit = 1, miss = 1;
+
+  // From counts that start at this one, as if they had seen `weight` of it.
+  __device__ Correction refined(Counts own, float weight) const {
+    return {(own.came + weight * hit) / (own.promised + weight),
+            (own.nodes - own.came + weight * miss) / (own.nodes - own.promised + weight)};
+  }
+
+  __device__ float of(float chance) const {
+    return fminf(chance * hit / (chance * hit + (1 - chance) * miss), kHighestChance);
+  }
+};
+
+__device__ __forceinline__ float chance(const Features& features, const Counts* counts,
+                                        Promise& promise) {
+  const int cell = features.cell();
+  const Correction of_group = Correction().refined(counts[group_of(cell)], kGroupWeight);
+  const float prior = features.prior();
+  const float of_cell = of_group.refined(counts[cell], kCellWeight).of(prior);
+  promise = {cell, int(prior * kOne + 0.5f), int(of_cell * kOne + 0.5f)};
+  return Correction().refined(counts[level_of(promise)], kCellWeight).of(of_cell);
 }
 
 struct LearnParams {
@@ -85,12 +109,14 @@ __global__ void __launch_bounds__(kThreads) ddtree_learn(LearnParams p) {
     if (promise.cell < 0 || p.depths[at] > p.max_length) continue;
     const int64_t place = int64_t{at / p.nodes} * p.max_length + p.depths[at] - 1;
     if (p.path[place] != p.parents[at]) continue;
-    const int cells[] = {group_of(promise.cell), promise.cell};
-    for (const int cell : cells) {
+    const auto count = [&](int cell, int promised) {
       atomicAdd(&p.counts[cell].nodes, kOne);
-      atomicAdd(&p.counts[cell].promised, promise.prior);
+      atomicAdd(&p.counts[cell].promised, promised);
       if (p.emitted[place] == p.tokens[at]) atomicAdd(&p.counts[cell].came, kOne);
-    }
+    };
+    count(group_of(promise.cell), promise.prior);
+    count(promise.cell, promise.prior);
+    count(level_of(promise), promise.of_cell);
   }
   __syncthreads();
   for (int cell = threadIdx.x; cell < kCells; cell += kThreads) {

@@ -106,9 +106,7 @@ struct Offers {
         p.heats[p.texts.rows[blockIdx.x]],
         node < p.drafted ? expf(drafted[node] - drafted[parent[node]]) : -1.0f, match[node],
         depth[node], longest_below[parent[node]]};
-    const float prior = features.prior();
-    promise[node] = {features.cell(), int(prior * kOne + 0.5f)};
-    const float nats = -logf(chance(prior, p.counts, features.cell()));
+    const float nats = -logf(chance(features, p.counts, promise[node]));
     cost[node] = int(fminf(nats * kCostUnits + 0.5f, kDead));
   }
 
@@ -119,7 +117,7 @@ struct Offers {
     p.parents[at] = is_filler ? 0 : node ? rank[parent[node]] : -1;
     p.depths[at] = is_filler ? 1 : depth[node];
     p.log_probs[at] = is_filler ? -INFINITY : -path_cost[node] / kCostUnits;
-    p.promises[at] = is_filler || node == 0 ? Promise{-1, 0} : promise[node];
+    p.promises[at] = is_filler || node == 0 ? Promise{-1, 0, 0} : promise[node];
     uint8_t* sees = p.mask + at * p.nodes;
     for (int seen = node; seen >= 0; seen = is_filler && seen ? 0 : parent[seen]) {
       sees[rank[seen]] = 1;

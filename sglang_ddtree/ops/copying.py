@@ -18,7 +18,7 @@ GREEDY, MILD, HOT = range(3)
 @dataclass(frozen=True)
 class Grafted:
     tree: Tree  # its log-probabilities are those of the target's accepting each node
-    promises: torch.Tensor  # [B, N, 2] int32, for `Copier.learn`
+    promises: torch.Tensor  # [B, N, 3] int32, for `Copier.learn`
 
 
 class Copier:
@@ -47,7 +47,7 @@ class Copier:
             drafted: Contiguous trees, which may hold only their roots.
         """
         tree = allocate_tree(len(rows), nodes, nodes - 1, rows.device)
-        promises = self.counts.new_empty(len(rows), nodes, 2)
+        promises = self.counts.new_empty(len(rows), nodes, 3)
         outputs = *tree.tensors, promises
         if device.has_kernels(rows):
             rows, ends = rows.long().contiguous(), ends.long().contiguous()

@@ -16,9 +16,12 @@ _DRAFT_EDGES = (0.03, 0.1, 0.2, 0.4, 0.6, 0.8, 0.95)
 _MATCH_EDGES = (1, 2, 3, 4, 6, 10, 20, 48)
 _DEPTH_EDGES = (2, 3, 8)
 _GROUP_CELLS = 1 + (len(_DRAFT_EDGES) + 1) * (len(_DEPTH_EDGES) + 1)
-CELLS = 3 * 2 * (len(_MATCH_EDGES) + 1) * 2 * _GROUP_CELLS
+_LEVEL_EDGES = (100, 300, 500, 700, 850, 950, 985)  # thousandths
+_HEATS, _HEAT_CELLS = 3, 2 * (len(_MATCH_EDGES) + 1) * 2 * _GROUP_CELLS
+CELLS = _HEATS * (_HEAT_CELLS + len(_LEVEL_EDGES) + 1)
 _ONE, _MEMORY, _HIGHEST_CHANCE = 2**12, 2**23, 0.999
 _COST_UNITS, _DEAD = 4096, 2**20
+_NO_PROMISE = -1, 0, 0
 
 
 @dataclass(eq=False)
@@ -29,7 +32,7 @@ class _Offer:
     match: int = 0
     depth: int = 0
     path_cost: int = 0
-    promise: tuple[int, int] = (-1, 0)
+    promise: tuple[int, int, int] = _NO_PROMISE
 
 
 def best_matches(text: np.ndarray) -> list[tuple[int, int]]:
@@ -63,9 +66,15 @@ def _offers(text: np.ndarray, drafted: list[tuple[int, int, float]], budget: int
     return offers
 
 
-def _chance(prior: float, counts: np.ndarray, cell: int) -> float:
+def _level(cell: int, of_cell: int) -> int:
+    first = _HEATS * _HEAT_CELLS + cell // _HEAT_CELLS * (len(_LEVEL_EDGES) + 1)
+    return first + bisect_right(_LEVEL_EDGES, of_cell * 1000 // _ONE)
+
+
+def _corrected(prior: float, counts: np.ndarray, weights: dict[int, int]) -> float:
+    """By each of these cells in turn, which starts from the one before with that weight."""
     hit = miss = 1.0
-    for own, weight in ((cell - cell % _GROUP_CELLS, _ONE / 2), (cell, 2 * _ONE)):
+    for own, weight in weights.items():
         nodes, promised, came = counts[own].tolist()
         hit = (came + weight * hit) / (promised + weight)
         miss = (nodes - came + weight * miss) / (nodes - promised + weight)
@@ -93,9 +102,11 @@ def _price(offers: list[_Offer], heat: int, counts: np.ndarray) -> None:
         )
         prior = copied if drafted is None else 1 - (1 - drafted) * (1 - copied / 2)
         prior, cell = min(prior, _HIGHEST_CHANCE), _cell(offer, heat, longest)
-        chance = _chance(prior, counts, cell)
+        of_cell = _corrected(prior, counts, {cell - cell % _GROUP_CELLS: _ONE // 2, cell: 2 * _ONE})
+        offer.promise = cell, round(prior * _ONE), round(of_cell * _ONE)
+        chance = _corrected(of_cell, counts, {_level(cell, offer.promise[2]): 2 * _ONE})
         cost = int(-math.log(chance) * _COST_UNITS + 0.5) if chance else _DEAD
-        offer.path_cost, offer.promise = offer.parent.path_cost + cost, (cell, round(prior * _ONE))
+        offer.path_cost = offer.parent.path_cost + cost
 
 
 def graft(
@@ -117,7 +128,7 @@ def graft(
             (o.token, ranks[o.parent], o.depth, -o.path_cost / _COST_UNITS, o.promise) for o in kept
         ]
         trees.append(
-            zip(*tree, *[(0, 0, 1, -math.inf, (-1, 0))] * (nodes - len(tree)), strict=True)
+            zip(*tree, *[(0, 0, 1, -math.inf, _NO_PROMISE)] * (nodes - len(tree)), strict=True)
         )
     tokens, parents, depths, log_probs, promises = map(torch.tensor, zip(*trees, strict=True))
     return tokens, parents, depths, log_probs, ancestor_mask(parents), promises
@@ -135,9 +146,13 @@ def learn(
     places = (depths - 1).clamp(0, path.shape[1] - 1)
     judged = (promises[..., 0] >= 0) & (path.gather(1, places) == parents)
     judged &= depths <= path.shape[1]
-    came = (emitted.gather(1, places) == tokens).int() * _ONE
-    outcomes = torch.stack([torch.full_like(came, _ONE), promises[..., 1], came], dim=-1)
-    cells = promises[..., 0][judged]
-    for own in (cells - cells % _GROUP_CELLS, cells):
-        counts.index_add_(0, own, outcomes[judged])
+    came = (emitted.gather(1, places) == tokens)[judged].int() * _ONE
+    cells, priors, of_cells = promises[judged].unbind(-1)
+    levels = cells.new_tensor([*map(_level, cells.tolist(), of_cells.tolist())])
+    for own, promised in (
+        (cells - cells % _GROUP_CELLS, priors),
+        (cells, priors),
+        (levels, of_cells),
+    ):
+        counts.index_add_(0, own, torch.stack([torch.full_like(came, _ONE), promised, came], -1))
     counts[counts[:, 0] > _MEMORY] //= 2

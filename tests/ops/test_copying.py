@@ -128,3 +128,20 @@ def test_what_one_depth_has_learned_holds_for_another_until_that_has_its_own(dev
         copier.learn(grafted, ops.accept_tree(grafted.tree, grafted.tree.tokens * 0))
     chances = copier.graft(rows, ends, roots_of(texts, device), 3).tree.log_probs[0].diff().exp()
     assert chances[0] < 0.05 and chances[1] < 0.1  # each began at 0.95
+
+
+def test_what_one_kind_of_node_overrates_is_doubted_in_others_of_its_level(device):
+    """The two matches differ in length, and so share neither a cell nor a group."""
+
+    def graft(copier, text):
+        copier.texts[0, : len(text)] = torch.tensor(text)
+        rows = torch.zeros(1, dtype=torch.int64, device=device)
+        return copier.graft(rows, rows + len(text) - 1, roots_of([text], device), 2)
+
+    failing, other = ([*range(40), *range(length)] for length in (8, 12))
+    copier = copying.Copier(1, 64, device)
+    before = graft(copier, other).tree.log_probs[0, 1].exp()
+    grafted = graft(copier, failing)
+    copier.learn(grafted, ops.accept_tree(grafted.tree, grafted.tree.tokens * 0))
+    assert before == pytest.approx(0.8, abs=0.01)
+    assert graft(copier, other).tree.log_probs[0, 1].exp() < 0.75
