@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
 from sglang_ddtree import paths
+from sglang_ddtree.doctor import kernels
 from sglang_ddtree.errors import UnsupportedError
 from sglang_ddtree.launch import configs
+from sglang_ddtree.measure.problem import Shape
 from sglang_ddtree.settings import Options
 from sglang_ddtree.settings.options import ladder_of
 from tests.support import warm
@@ -136,3 +139,23 @@ def test_options_are_named_and_frozen():
         Options(True)
     with pytest.raises(AttributeError):
         Options().governor = True
+
+
+@pytest.mark.parametrize("name", ["demo-ddtree", "kimi-k2.6-ddtree"])
+def test_a_speculative_config_takes_the_doctors_remedy(resolve, name, monkeypatch):
+    # SGLang's own DFLASH refuses a CPU.
+    monkeypatch.setattr("sglang.srt.arg_groups.speculative_hook._handle_dflash", lambda args: None)
+    wrong = {"us": 50.0, "error": 0.5, "accurate": False}
+    remedy = kernels.judge(Shape(1, 8, 9, 32_768), wrong, {}, floor_us=25).remedy
+    flags = re.findall(r"--[\w-]+ \w+", remedy.partition("serve with")[2])
+    assert resolve(f"{config(name)} {' '.join(flags)}", backend="").attention_backend == "triton"
+
+
+def test_a_shipped_config_on_an_untested_release_names_the_release(tmp_path):
+    (info := tmp_path / "sglang-0.5.24.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: sglang\nVersion: 0.5.24\n")
+    search_path = os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])
+    command = [sys.executable, "-m", "sglang_ddtree.cli", "serve", "demo-ddtree"]
+    done = warm.run(command, {**os.environ, "PYTHONPATH": search_path})
+    assert done.returncode and "SGLang 0.5.24" in done.stderr, done.stderr[-3000:]
+    assert "unrecognized arguments" not in done.stderr
