@@ -87,8 +87,10 @@ def is_all_greedy(sampling_info: "SamplingBatchInfo") -> bool:
 
 
 def sampling_kind(sampling_info: "SamplingBatchInfo") -> Hashable | None:
+    if sampling_info.need_min_p_sampling:
+        return None
     truncates = sampling_info.need_top_k_sampling or sampling_info.need_top_p_sampling
-    return sampling_info.is_all_greedy, truncates, sampling_info.need_min_p_sampling
+    return sampling_info.is_all_greedy, truncates
 
 
 def grammar_mask(worker: Any, batch: Any, host_tree: Any, barrier: Barrier) -> Any:

@@ -94,9 +94,9 @@ def _over_nccl(
     return part
 
 
-def _seed_on_device(original: Callable[..., Any], *args: Any) -> Any:
+def _seed_on_device(original: Callable[..., Any], *args: Any, **named: Any) -> Any:
     """FlashInfer reads its seed on the host, so every replay would make the same draws."""
     if not _is_capturing:
-        return original(*args)
+        return original(*args, **named)
     seed = torch.randint(2**62, (1,), device="cuda")
     return seed, torch.zeros_like(seed)
