@@ -7,6 +7,8 @@ import numpy as np
 from sglang_ddtree.speculation.governor.costs import Load
 from sglang_ddtree.speculation.steps import Evidence
 
+_TINY = 1e-6
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -18,6 +20,16 @@ class Sample:
     accepted: np.ndarray | None = None
     promised: np.ndarray | None = None
     sizes: np.ndarray | None = None  # of each request's tree, if they were cut to what pays
+
+
+def _lasting_gains(by_request: np.ndarray) -> np.ndarray:
+    """What each band adds to the geometric mean of the requests' tokens, times their number.
+
+    Every text must be written to its end, so a gain counts by the share of its request's steps that
+    it saves. A plain sum would favour those that are copying, which would only end sooner.
+    """
+    tokens = np.exp(np.log1p(by_request.cumsum(1)).mean(0))
+    return len(by_request) * np.diff(tokens, prepend=1)
 
 
 def sample_of(
@@ -36,7 +48,9 @@ def sample_of(
         case [path, log_probs]:
             starts = widths[:-1]
             accepted = np.add.reduceat(np.bincount(path[path > 0], minlength=widths[-1]), starts)
-            promised = np.add.reduceat(np.nan_to_num(np.exp(log_probs).sum(0)), starts)
+            by_request = np.add.reduceat(np.nan_to_num(np.exp(log_probs[:, 1:])), np.subtract(starts, 1), 1)
+            promised = _lasting_gains(by_request)
+            accepted = accepted * (promised + _TINY) / (by_request.sum(0) + _TINY)
             sizes = np.isfinite(log_probs).sum(1) if is_sized else None
             return Sample(width, load, seconds, accepted[: widths.index(width)], promised, sizes)
     return Sample(width, load, seconds)
