@@ -3,49 +3,73 @@
 // A block takes one chunk of the outputs for all jobs, so that sum never leaves shared memory.
 #pragma once
 
-#include "jobs.cuh"
-#include "product.cuh"
+#include "stream.cuh"
 
 namespace ddtree::moe {
 
-constexpr bool kDownPrefetches = true;
+constexpr int kDownWarps = 8, kDownStages = 4;
 constexpr int kDownThreads = kDownWarps * ptx::kWarpSize;
+constexpr bool kDownPrefetches = true;
 
-__global__ void __launch_bounds__(kDownThreads, 1)
-    ddtree_experts_down(const __grid_constant__ Params p) {
-  __shared__ Jobs jobs;
-  __shared__ bf16 of_routes[kMaxRoutes][kChunkColumns];
-  // The ids are there already: the kernel before lets this one start only once it has waited.
-  jobs.find<kDownThreads>(p);
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+using DownStream = Stream<1, kDownStages>;
 
-  const uint32_t* activations = reinterpret_cast<const uint32_t*>(p.activations);
-  for (int index = threadIdx.x / ptx::kWarpSize; index < jobs.count(); index += kDownWarps) {
-    const Job job = jobs[index];
-    if (kDownPrefetches && threadIdx.x % ptx::kWarpSize == 0 && index + kDownWarps < jobs.count()) {
-      p.down.prefetch(jobs[index + kDownWarps].expert);
+struct DownMemory {
+  DownStream::Ring rings[kDownWarps];
+  Jobs jobs;
+  float weights[kMaxRoutes];
+  bf16 of_routes[kMaxRoutes][kChunkColumns];
+};
+
+__device__ __forceinline__ void project_down(const Params& p, DownMemory& memory) {
+  const Jobs& jobs = memory.jobs;
+  const int warp = threadIdx.x / ptx::kWarpSize;
+  const int groups = ceil_div(jobs.count() - warp, kDownWarps) * p.down.groups;
+  const Course course = {int(blockIdx.x), warp, 0, groups, kDownWarps};
+  const Inputs activations = {reinterpret_cast<const uint4*>(p.activations), 1};
+  const auto finish = [&](int index, bool, const Product<1>& product) {
+    const int ahead = index + kJobsAhead;
+    if (kDownPrefetches && threadIdx.x % ptx::kWarpSize == 0 && ahead < jobs.count()) {
+      p.down.prefetch(jobs[ahead].expert);
     }
-    const int route = job.route(threadIdx.x % ptx::kWarpSize / 4);
-    const uint32_t* inputs = activations + route * p.down.groups * (kGroupDims / 2);
-    Product<1, 4> product(p.down, job.expert, blockIdx.x, inputs);
-    product.sum(0, p.down.groups, 1);
-    product.for_each([&](int column, int output, float sum) {
-      if (column < job.size) of_routes[job.routes[column]][output] = __float2bfloat16(sum);
+    const Job job = jobs[index];
+    product.for_each(job.size, [&](int column, int output, int tile, int i) {
+      bf16* own = memory.of_routes[job.routes[column]] + output;
+      own[0] = __float2bfloat16(product.sums[0][tile][i]);
+      own[8] = __float2bfloat16(product.sums[0][tile][i + 2]);
     });
-  }
-  __syncthreads();
+  };
+  DownStream(p.down, activations, jobs, course, memory.rings[warp]).run(finish);
+}
 
+__device__ __forceinline__ void add_routes(const Params& p, const DownMemory& memory) {
   for (int at = threadIdx.x; at < p.tokens * kChunkColumns; at += kDownThreads) {
     const int token = at / kChunkColumns, output = at % kChunkColumns;
     float sum = 0;
+#pragma unroll 8
     for (int route = token * p.top_k; route < (token + 1) * p.top_k; ++route) {
-      if (!jobs.has_expert(route)) continue;
-      sum += p.weights[route] * __bfloat162float(of_routes[route][output]);
+      const float term = memory.weights[route] * __bfloat162float(memory.of_routes[route][output]);
+      sum += memory.jobs.has_expert(route) ? term : 0;
     }
     p.out[(token * p.down.chunks + blockIdx.x) * kChunkColumns + output] =
         __float2bfloat16(sum * p.scale);
   }
+}
+
+__global__ void __launch_bounds__(kDownThreads, 2)
+    ddtree_experts_down(const __grid_constant__ Params p) {
+  static_assert(sizeof(DownMemory) <= ptx::kSharedLimit);
+  extern __shared__ uint4 shared[];
+  DownMemory& memory = ptx::shared_ref<DownMemory>(shared);
+  // The routes are there already: the kernel before lets this one start only once it has waited.
+  for (int route = threadIdx.x; route < p.tokens * p.top_k; route += kDownThreads) {
+    memory.weights[route] = p.weights[route];
+  }
+  memory.jobs.find<kDownThreads>(p);
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  project_down(p, memory);
+  __syncthreads();
+  add_routes(p, memory);
 }
 
 }  // namespace ddtree::moe

@@ -11,15 +11,14 @@ namespace ddtree::moe {
 // A route is one of a token's choices, numbered token * top_k + choice.
 constexpr int kMaxRoutes = 320;
 constexpr int kJobRoutes = 8;      // an MMA's columns
-constexpr int kDownWarps = 16;     // and so the jobs that the down projection has in hand
-constexpr int kGroupDims = 32;     // inputs that share a scale
+constexpr int kJobsAhead = 16;     // whose down projections are on their way into L2
 constexpr int kChunkColumns = 64;  // outputs whose weights for 16 inputs are one load of a warp
 
 // One projection of all experts, as Marlin repacks it.
 struct Projection {
   const uint4* words;   // [experts, inputs / 16, outputs / 64, 32 lanes]
   const uint4* scales;  // [experts, inputs / 32, outputs / 64, 8 rows of an MMA]
-  int groups, chunks;
+  int groups, chunks;   // a group is 32 inputs, which share a scale
 
   // One thread of each block calls it, and together they bring an expert into L2.
   __device__ __forceinline__ void prefetch(int expert) const {
@@ -33,19 +32,19 @@ struct Projection {
   }
 };
 
-// A job's gate and up values in one chunk of each.
-using GateUp = float[kJobRoutes][2 * kChunkColumns];
+// A job's values in one chunk. Each holds an output's gate and up, and those of eight further.
+using GateUp = float4[kJobRoutes][kChunkColumns / 2];
 
 struct Params {
-  const uint32_t* x;  // [tokens, hidden] in bf16
-  Indices ids;        // [routes]
+  const uint4* x;  // [tokens, hidden] in bf16
+  Indices ids;     // [routes]
   const float* weights;
   Projection gate_up, down;
   int experts, tokens, top_k;
   float scale;
   bf16* activations;  // [routes, intermediate]
-  GateUp* partials;   // [2 * blocks]
-  int* arrivals;      // [blocks], zero between launches
+  GateUp* partials;   // [2 * warps]
+  int* arrivals;      // [warps], zero between launches
   bf16* out;          // [tokens, hidden]
 };
 

@@ -14,6 +14,7 @@ MAX_ROUTES = 320  # tokens x top-k
 GROUP_SIZE = 32
 MOST_ERROR = 5e-3  # by `error_of`; rounding to bf16 gives 3e-3
 _CHUNK = 64
+_MOST_INTERMEDIATE = 4096  # each of its chunks needs a warp, on the smallest card too
 _PARTIAL = 8, 2 * _CHUNK
 
 
@@ -55,6 +56,8 @@ class Experts:
         count, hidden, inner = len(self.down.words), self.hidden_size, self.intermediate_size
         if hidden % _CHUNK or inner % _CHUNK:
             return f"their sizes, {hidden} and {inner}, are not multiples of {_CHUNK}"
+        if inner > _MOST_INTERMEDIATE:
+            return f"their intermediate size, {inner}, is over {_MOST_INTERMEDIATE}"
         for (words, scales), k, n in (self.gate_up, hidden, 2 * inner), (self.down, inner, hidden):
             if (words.dtype, scales.dtype) != (torch.int32, torch.bfloat16):
                 return f"their words and scales are {words.dtype} and {scales.dtype}"
@@ -69,9 +72,9 @@ class Workspace:
     """Scratch memory. Calls that share one must not run at the same time."""
 
     def __init__(self, where: torch.device) -> None:
-        blocks = device.gpu(where).sm_count * device.require(where, device.MOE).blocks_an_sm()
-        self.partials = torch.empty(2 * blocks, *_PARTIAL, dtype=torch.float32, device=where)
-        self.arrivals = torch.zeros(blocks, dtype=torch.int32, device=where)
+        warps = device.gpu(where).sm_count * device.require(where, device.MOE).warps_an_sm()
+        self.partials = torch.empty(2 * warps, *_PARTIAL, dtype=torch.float32, device=where)
+        self.arrivals = torch.zeros(warps, dtype=torch.int32, device=where)
 
 
 def apply(

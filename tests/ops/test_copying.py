@@ -140,7 +140,7 @@ def test_what_one_kind_of_node_overrates_is_doubted_in_others_of_its_level(devic
 
     failing, other = ([*range(40), *range(length)] for length in (8, 12))
     copier = copying.Copier(1, 64, device)
-    before = graft(copier, other).tree.log_probs[0, 1].exp()
+    before = graft(copier, other).tree.log_probs[0, 1].exp().item()
     grafted = graft(copier, failing)
     copier.learn(grafted, ops.accept_tree(grafted.tree, grafted.tree.tokens * 0))
     assert before == pytest.approx(0.8, abs=0.01)

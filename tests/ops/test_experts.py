@@ -80,6 +80,7 @@ def test_what_the_kernel_cannot_take_is_named(where):
     coarse = experts.Projection(layer.gate_up.words, layer.gate_up.scales[:, :1].contiguous())
     assert "groups of 32" in experts.Experts(coarse, layer.down).obstacle()
     assert "multiples of 64" in expert_problem.random_experts(1, 128, 32, where).obstacle()
+    assert "over 4096" in expert_problem.random_experts(1, 64, 4160, where).obstacle()
     with pytest.raises(ValueError, match="from 1 to 320, not 328"):
         run(layer, *expert_problem.random_routes(41, 128, 8, 8, where))
 

@@ -94,7 +94,10 @@ inline int __clz(unsigned bits) { return bits == 0 ? 32 : __builtin_clz(bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 inline void __threadfence() {}  // blocks run one after another
-inline float __ldcg(const float* global) { return *global; }
+template <typename T>
+T __ldcg(const T* global) {
+  return *global;
+}
 
 inline int atomicAdd(int* cell, int value) { return (*cell += value) - value; }
 inline void atomicMax(int* cell, int value) { *cell = std::max(*cell, value); }

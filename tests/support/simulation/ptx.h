@@ -12,6 +12,9 @@ inline thread_local uint4 shared[1];
 namespace ddtree::delta {
 inline thread_local uint4 shared[1];
 }
+namespace ddtree::moe {
+inline thread_local uint4 shared[1];
+}
 namespace ddtree::gqa {
 inline thread_local uint4 shared[1];
 }
@@ -185,6 +188,8 @@ template <typename T>
     }
   });
 }
+
+inline uint32_t and_or(uint32_t word, uint32_t mask, uint32_t bits) { return (word & mask) | bits; }
 
 inline float exp2(float x) {
   const float y = std::exp2(x);
