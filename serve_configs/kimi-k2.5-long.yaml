@@ -8,6 +8,7 @@ tool-call-parser: kimi_k2
 device: cuda
 tp-size: 8
 attention-backend: ddtree
+ddtree-moe: auto  # our kernel for small batches, at the sizes where it beats Marlin on this card
 
 kv-cache-dtype: fp8_e4m3  # every card holds the whole cache, and 256k tokens do not fit in bf16
 mem-fraction-static: 0.97  # an upper bound: the pool also leaves what the largest load needs

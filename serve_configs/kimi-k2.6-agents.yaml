@@ -8,6 +8,7 @@ tool-call-parser: kimi_k2
 device: cuda
 tp-size: 8
 attention-backend: ddtree
+ddtree-moe: auto  # our kernel for small batches, at the sizes where it beats Marlin on this card
 
 dcp-size: 4  # each card holds a quarter of every context; 8 holds more and sends more over PCIe
 kv-cache-dtype: fp8_e4m3

@@ -71,7 +71,7 @@ def test_it_starts_as_a_kimi_server_does(served):
     log = served.server.log()
     assert "NCCL_P2P_LEVEL is set by" in log and "type=KimiK25ForConditionalGeneration" in log
     if ON_GPU:
-        assert "CompressedTensorsWNA16MarlinMoE" in log
+        assert "CompressedTensorsWNA16MarlinMoE" in log and info["moe"]["sizes"], info["moe"]
         assert info["attention"]["target"]["prefill"] == "flashinfer"
 
 

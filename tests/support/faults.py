@@ -10,6 +10,7 @@ UNPATCHED_MERGE = {"FAULT_UNPATCHED_MERGE": "1"}
 NO_PINNING = {"FAULT_NO_PINNING": "1"}
 TORCH_EXPERTS = {"FAULT_TORCH_EXPERTS": "1"}
 TORCH_HEAD_NORMS = {"FAULT_TORCH_HEAD_NORMS": "1"}
+MARLIN_LOSES = {"FAULT_MARLIN_LOSES": "1"}  # whatever the clock says
 SPARE_BYTES = "FAULT_SPARE_BYTES"
 SHOWN_BYTES = "FAULT_SHOWN_BYTES"
 
@@ -32,6 +33,10 @@ def register():
         hooks.wrap("sglang.srt.layers.moe.fused_moe_native.moe_forward_native", _own_experts)
     if TORCH_HEAD_NORMS.keys() <= os.environ.keys():
         hooks.wrap("sglang.srt.models.deepseek_nextn.fused_eh_norm", _both_norms)
+    if MARLIN_LOSES.keys() <= os.environ.keys():
+        from sglang_ddtree.moe import contest
+
+        contest._LEAST_GAIN = 0
     if SPARE_BYTES in os.environ:
         pools = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator"
         hooks.wrap(f"{pools}._profile_available_bytes", _take_the_rest)

@@ -118,7 +118,7 @@ class Shipped(Setup):
         return [] if ON_GPU else ["--device", "cpu", "--dtype", "float32"], []
 
     def start(self, folder):
-        env = {**sm120_plugin.ON_SM120S_PATHS, **self.env}
+        env = {**sm120_plugin.ON_SM120S_PATHS, **faults.MARLIN_LOSES, **self.env}
         return Setup.start(replace(self, env=env), folder)
 
 

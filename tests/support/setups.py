@@ -380,11 +380,7 @@ SETUPS = {
         least_tokens_per_step=1.5,
     ),
     "kimi-eagle3": _on_two_ranks("eagle3", write_drafter=kimi.write_mla_drafter, needs=None),
-    "kimi-experts": Shipped(
-        "kimi-k2.6-ddtree",
-        f"{Shipped.flags} --ddtree-moe auto",
-        write_drafter=models.write_sliding_drafter,
-    ),
+    "kimi-experts": Shipped("kimi-k2.6-ddtree", write_drafter=models.write_sliding_drafter),
     "kimi-plain": _on_two_ranks("plain"),
     # Eight ranks take a sixth of a second for each collective, so it has one graph a width.
     "kimi-eight-ranks": ShippedOnStandIn(
