@@ -16,6 +16,7 @@ _MODES = {
     "no copying": Mode(copies=False, sizes=False),
     "copying": Mode(sizes=False),
     "sizing": Mode(),
+    "ragged": Mode(is_ragged=True),
     **{f"width {width}": Mode(forced=width) for width in LADDER.widths},
 }
 

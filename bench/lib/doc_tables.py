@@ -145,10 +145,10 @@ def _sizing(results: Results) -> str:
     rows = []
     for load, rates in results["rows"].items():
         best = max((name for name in rates if name.startswith("width")), key=rates.get)
-        cells = (f"{rates[name]:,.0f}" for name in ("no copying", "copying", "sizing"))
+        cells = (f"{rates[name]:,.0f}" for name in ("no copying", "copying", "sizing", "ragged"))
         rows.append([load, *cells, f"{rates[best]:,.0f}, at {best}"])
-    header = ["Simulated tok/s", "No copying", "Copying", "And sizes", "Best forced width"]
-    return _table(header, rows)
+    modes = "No copying", "Copying", "And sizes", "If idle nodes were free"
+    return _table(["Simulated tok/s", *modes, "Best forced width"], rows)
 
 
 def _fp8_loss(figures: Results) -> str:

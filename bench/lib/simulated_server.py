@@ -33,9 +33,9 @@ _MARLIN = {1: 24, 2: 38, 4: 56, 8: 91, 16: 150, 33: 242, 64: 352, 128: 443}
 _LAYERS, _STEP, _DRAFTING, _ROW, _NOISE = 60, 3.9e-3, 0.58e-3, 58e-6, 0.03
 
 
-def step_seconds(width: int, requests: int, live_tokens: int) -> float:
+def step_seconds(width: int, rows: int, live_tokens: int) -> float:
     experts = _LAYERS * 1e-6 * float(np.interp(live_tokens, [*_MARLIN], [*_MARLIN.values()]))
-    return _STEP + _DRAFTING * (width != OFF) + _ROW * width * requests + experts
+    return _STEP + _DRAFTING * (width != OFF) + _ROW * rows + experts
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Mode:
     copies: bool = True
     sizes: bool = True
     forced: int = AUTO
+    is_ragged: bool = False  # as if idle nodes cost nothing at all, which no server does
 
 
 @dataclass
@@ -80,7 +81,8 @@ class SimulatedServer:
         for user, length in zip(self._users, lengths, strict=True):
             self.tokens += min(length, user.last - user.end)
             user.end += length
-        seconds = step_seconds(width, len(ends), live) * self._rng.lognormal(0, _NOISE)
+        rows = live if self._mode.is_ragged else width * len(ends)
+        seconds = step_seconds(width, rows, live) * self._rng.lognormal(0, _NOISE)
         self.seconds += seconds
         self._late.append(sample_of(LADDER.widths, width, load, seconds, evidence, is_sized))
         if len(self._late) > 1:  # as under the overlap scheduler
