@@ -79,7 +79,7 @@ void recur(TensorView inputs, TensorView a, TensorView b, TensorView a_log, Tens
   const auto [kernel, bytes] = recurrence_of(p.trees.nodes, inputs.dtype().code == kDLBfloat);
   const dim3 grid(p.steps.heads * p.steps.value_dim / kBlockRows, slots.size(0));
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
-  check(launch_early(kernel, grid, kThreads, bytes, stream, p));
+  check(launch_early(kernel, grid, kRecurThreads, bytes, stream, p));
 }
 
 ByLayer by_layer(const TensorView& tensor) {

@@ -48,8 +48,7 @@ __global__ void __launch_bounds__(kThreads)
     return states.first(layer, slot) + (head * s.value_dim + row + r) * kKeyDim + column;
   };
   float4 state[kWarpRows];
-#pragma unroll
-  for (int r = 0; r < kWarpRows; ++r) state[r] = states.values.four(place(paths.slots[request], r));
+  states.values.load(state, place(paths.slots[request], 0), [](int r) { return r * kKeyDim; });
 
   const auto advance = [&](int begin, int end, int64_t slot) {
 #pragma unroll 2

@@ -19,9 +19,13 @@ struct Floats {
   void* data;
   Kind kind;
 
+  // In halves, because with a branch each load would wait for the one before.
   __device__ __forceinline__ float operator[](int64_t at) const {
-    if (kind == kFloat) return static_cast<const float*>(data)[at];
-    return widen(static_cast<const uint16_t*>(data)[at]).x;
+    const int is_wide = kind == kFloat;
+    const uint16_t* halves = static_cast<const uint16_t*>(data) + (at << is_wide);
+    const uint32_t low = halves[0], high = halves[is_wide];
+    const float as_half = unpack<half>(low).x;
+    return kind == kHalf ? as_half : __uint_as_float(high << 16 | low * is_wide);
   }
 
   __device__ __forceinline__ void set(int64_t at, float value) const {
@@ -32,12 +36,32 @@ struct Floats {
     }
   }
 
-  // From a multiple of four on.
-  __device__ __forceinline__ float4 four(int64_t at) const {
-    if (kind == kFloat) return static_cast<const float4*>(data)[at / 4];
-    const uint2 words = static_cast<const uint2*>(data)[at / 4];
-    const float2 low = widen(words.x), high = widen(words.y);
-    return {low.x, low.y, high.x, high.y};
+  // Four values from each `first + offset(i)` on, which must be a multiple of four.
+  template <int kCount, typename Offset>
+  __device__ __forceinline__ void load(float4 (&fours)[kCount], int64_t first,
+                                       Offset offset) const {
+    if (kind == kFloat) {
+      const float4* wide = static_cast<const float4*>(data) + first / 4;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) fours[i] = wide[offset(i) / 4];
+      return;
+    }
+    uint2 words[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      words[i] = (static_cast<const uint2*>(data) + first / 4)[offset(i) / 4];
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float2 low = widen(words[i].x), high = widen(words[i].y);
+      fours[i] = {low.x, low.y, high.x, high.y};
+    }
+  }
+
+  // Into L2. Both are multiples of eight.
+  __device__ __forceinline__ void prefetch(int64_t first, int count) const {
+    const int shift = kind == kFloat ? 2 : 3;
+    ptx::prefetch_run(static_cast<const uint4*>(data) + (first >> shift), count >> shift);
   }
 
   __device__ __forceinline__ void set_four(int64_t at, const float4& v) const {

@@ -3,15 +3,19 @@
 // With G(i) the sum of the log decays down to node i, and w(i, j) = exp(G(i) - G(j)):
 //   u(i) = beta(i) * (v(i) - exp(G(i)) S k(i) - sum over ancestors j of w(i, j) k(i).k(j) u(j))
 //   o(i) = exp(G(i)) S q(i) + sum over i and its ancestors j of w(i, j) q(i).k(j) u(j)
-// A block takes 32 rows of one head of one request.
+// A block takes 32 rows of one head of one request. Its time is a chain of latencies, so half of
+// its warps work on the state while the others work on the nodes.
 #pragma once
 
 #include <cmath>
 
 #include "products.cuh"
+#include "solve.cuh"
 
 namespace ddtree::delta {
 
+constexpr int kRecurThreads = 2 * kThreads;
+static_assert(kRecurThreads / ptx::kWarpSize * kSolvedRows == kBlockRows);
 constexpr float kNormFloor = 1e-6f;
 constexpr float kLinearFrom = 20;  // where softplus is taken as the identity
 
@@ -29,12 +33,9 @@ struct RecurParams {
 
 template <int kNodes>
 struct Memory {
-  Vector queries[kNodes], keys[kNodes];
-  // The weight of u(j) in u(i) is at [i][j], and that in o(i) at [j][i].
-  float weights[kNodes][kNodes];
-  float updates[kNodes][kBlockRows + 8], outputs[kNodes][kBlockRows + 8];
-  float query_scales[kNodes], key_scales[kNodes], betas[kNodes];
-  float decays[kNodes], path_decays[kNodes];
+  Vector vectors[2 * kNodes];  // all keys, and then all queries
+  Products<kNodes> products;
+  float decays[kNodes];
   bool sees[kNodes][kNodes];
 };
 
@@ -44,169 +45,178 @@ class Block {
   __device__ __forceinline__ Block(const RecurParams& p, Memory<kNodes>& memory)
       : p_(p), m_(memory) {}
 
+  // Before the wait the slot may be stale, which costs a prefetch nothing.
+  __device__ __forceinline__ void prefetch_state() const {
+    if (threadIdx.x == 0) p_.states.prefetch(first_of_state(0), kBlockRows * kKeyDim);
+  }
+
   __device__ __forceinline__ void run() {
+    Solver<kNodes> solver(m_.products, nodes_);
+    uint2 values[solver.kLaneNodes];
     start_vectors();
-    const int64_t row = head_ * s_.value_dim + first_row_ + warp_ * kWarpRows;
-    const StateRows<T> state(p_.states, p_.slots[blockIdx.y] * p_.slot_stride + row * kKeyDim);
-    load_rest();
+#pragma unroll
+    for (int own = 0; own < solver.kLaneNodes; ++own) values[own] = values_of(solver.node(own));
+    StateRows<T> state;
+    if (warp_ < kWarps) {
+      state.load(p_.states, first_of_state(warp_ * kWarpRows));
+    } else {
+      load_nodes(threadIdx.x - kThreads);
+    }
     ptx::wait_for_copies();
     __syncthreads();
-    find_scales();
+    find_lengths();
+    if (warp_ < kWarps) {
+      multiply_state(state);
+    } else {
+      add_decays(kRecurThreads - 1 - threadIdx.x);
+      multiply_pairs();
+    }
     __syncthreads();
-    multiply_state(state);
-    multiply_pairs();
-    __syncthreads();
-    if (warp_ == 0) solve();
-    __syncthreads();
-    store();
+    store_keys();
+#pragma unroll
+    for (int own = 0; own < solver.kLaneNodes; ++own) {
+      const float2 low = unpack<T>(values[own].x), high = unpack<T>(values[own].y);
+      Rows& rows = solver.updates[own];
+      rows[0] = low.x, rows[1] = low.y, rows[2] = high.x, rows[3] = high.y;
+    }
+    solver.run(warp_ * kSolvedRows);
+#pragma unroll
+    for (int own = 0; own < solver.kLaneNodes; ++own) {
+      if (solver.has(own)) store(solver.node(own), solver.updates[own], solver.outputs[own]);
+    }
   }
 
  private:
+  __device__ __forceinline__ int64_t first_of_state(int row) const {
+    const int within = (head_ * s_.value_dim + first_row_ + row) * kKeyDim;
+    return p_.slots[blockIdx.y] * p_.slot_stride + within;
+  }
+
   __device__ __forceinline__ const uint16_t* input(int node) const {
     return p_.inputs + (token_ + node) * (2 * s_.key_heads * kKeyDim + s_.heads * s_.value_dim);
   }
 
+  __device__ __forceinline__ uint2 values_of(int node) const {
+    const int first = 2 * s_.key_heads * kKeyDim + head_ * s_.value_dim + first_row_;
+    return reinterpret_cast<const uint2*>(input(node) + first)[warp_];
+  }
+
   __device__ __forceinline__ void start_vectors() {
-    for (int at = threadIdx.x; at < nodes_ * kChunks; at += kThreads) {
-      const int node = at / kChunks, chunk = at % kChunks;
-      const uint16_t* query = input(node) + s_.key_head(head_) * kKeyDim + 8 * chunk;
-      ptx::copy_async(&m_.queries[node].chunks[chunk], query, false);
-      ptx::copy_async(&m_.keys[node].chunks[chunk], query + s_.key_heads * kKeyDim, false);
+#pragma unroll 1
+    for (int node = threadIdx.x / kChunks; node < nodes_; node += kRecurThreads / kChunks) {
+      const int chunk = threadIdx.x % kChunks;
+      const uint16_t* query = input(node) + key_head_ * kKeyDim + 8 * chunk;
+      ptx::copy_async(&m_.vectors[node].chunks[chunk], query + s_.key_heads * kKeyDim, false);
+      ptx::copy_async(&m_.vectors[nodes_ + node].chunks[chunk], query, false);
     }
   }
 
-  __device__ __forceinline__ void load_rest() {
-    const int value = 2 * s_.key_heads * kKeyDim + head_ * s_.value_dim + first_row_ + lane_;
-#pragma unroll 4
-    for (int node = warp_; node < nodes_; node += kWarps) {
-      m_.updates[node][lane_] = unpack<T>(__ldg(input(node) + value)).x;
+  // Every load comes before the first use of any.
+  __device__ __forceinline__ void load_nodes(int thread) {
+    constexpr int kPairs = ceil_div(kNodes * kNodes, kThreads);
+    const int64_t token = token_ + min(thread, nodes_ - 1);
+    const float a = p_.a[token * p_.a_stride + head_] + p_.dt_bias[head_];
+    const float b = p_.b[token * p_.b_stride + head_], a_log = p_.a_log[head_];
+    bool sees[kPairs];
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const int node = (i * kThreads + thread) / kNodes, other = (i * kThreads + thread) % kNodes;
+      sees[i] = p_.trees.sees(blockIdx.y, min(node, nodes_ - 1), other);
     }
-#pragma unroll 4
-    for (int at = threadIdx.x; at < nodes_ * nodes_; at += kThreads) {
-      m_.sees[at / nodes_][at % nodes_] = p_.trees.sees(blockIdx.y, at / nodes_, at % nodes_);
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const int node = (i * kThreads + thread) / kNodes, other = (i * kThreads + thread) % kNodes;
+      if (node < nodes_) m_.sees[node][other] = sees[i];
     }
-    if (const int node = threadIdx.x; node < nodes_) {
-      const float a = p_.a[(token_ + node) * p_.a_stride + head_] + p_.dt_bias[head_];
-      m_.decays[node] = -expf(p_.a_log[head_]) * (a > kLinearFrom ? a : log1pf(expf(a)));
-      m_.betas[node] = 1 / (1 + expf(-p_.b[(token_ + node) * p_.b_stride + head_]));
-    }
+    if (thread >= nodes_) return;
+    m_.decays[thread] = -expf(a_log) * (a > kLinearFrom ? a : log1pf(expf(a)));
+    m_.products.betas[thread] = __fdividef(1, 1 + expf(-b));
   }
 
   // Four lanes share a vector.
-  __device__ __forceinline__ float inverse_length(const Vector& vector) const {
-    float sum = 0;
-#pragma unroll
-    for (int chunk = 0; chunk < kLaneChunks; ++chunk) {
-      const uint4 eight = vector.of_lane(chunk);
-      const uint32_t words[] = {eight.x, eight.y, eight.z, eight.w};
-#pragma unroll
-      for (const uint32_t word : words) {
-        const float2 pair = unpack<T>(word);
-        sum += pair.x * pair.x + pair.y * pair.y;
-      }
+  __device__ __forceinline__ void find_lengths() {
+#pragma unroll 1
+    for (int first = 8 * warp_; first < 2 * nodes_; first += kRecurThreads / 4) {
+      const int vector = first + lane_ / 4;
+      const float sum = squared_length<T>(m_.vectors[min(vector, 2 * nodes_ - 1)]);
+      if (vector >= 2 * nodes_ || lane_ % 4 != 0) continue;
+      m_.products.inverse_lengths[vector] = rsqrtf(sum + kNormFloor);
     }
-    sum += __shfl_xor_sync(ptx::kAllLanes, sum, 1);
-    sum += __shfl_xor_sync(ptx::kAllLanes, sum, 2);
-    return rsqrtf(sum + kNormFloor);
   }
 
-  __device__ __forceinline__ void find_scales() {
-    for (int first = 0; first < nodes_; first += kThreads / 4) {
-      const int own = first + threadIdx.x / 4, node = min(own, nodes_ - 1);
-      const float of_query = inverse_length(m_.queries[node]) * rsqrtf(kKeyDim);
-      const float of_key = inverse_length(m_.keys[node]);
-      if (own != node || lane_ % 4 != 0) continue;
-      float sum = 0;
-#pragma unroll 4
-      for (int other = 0; other <= node; ++other)
-        sum += m_.sees[node][other] ? m_.decays[other] : 0;
-      m_.query_scales[node] = of_query;
-      m_.key_scales[node] = of_key;
-      m_.path_decays[node] = sum;
+  __device__ __forceinline__ void add_decays(int node) {
+    if (node >= nodes_) return;
+    float sum = 0;
+#pragma unroll
+    for (int other = 0; other < kNodes; ++other) {
+      const float decay = m_.decays[other];
+      sum += m_.sees[node][other] ? decay : 0;
     }
+    m_.products.path_decays[node] = sum;
   }
 
   __device__ __forceinline__ void multiply_state(const StateRows<T>& state) {
-    for (int first = 0; first < nodes_; first += kTileNodes) {
-      float of_keys[4], of_queries[4];
-      state.multiply_into(of_keys, m_.keys, first, nodes_);
-      state.multiply_into(of_queries, m_.queries, first, nodes_);
+#pragma unroll 1
+    for (int first = 0; first < 2 * nodes_; first += kTileVectors) {
+      float sums[4];
+      state.multiply_into(sums, m_.vectors, first, 2 * nodes_);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int node = first + tile_node(i), row = warp_ * kWarpRows + tile_column(i);
-        if (node >= nodes_) continue;
-        const float kept = expf(m_.path_decays[node]);
-        float& update = m_.updates[node][row];
-        update = m_.betas[node] * (update - kept * m_.key_scales[node] * of_keys[i]);
-        m_.outputs[node][row] = kept * m_.query_scales[node] * of_queries[i];
+        const int vector = first + tile_vector(i), row = warp_ * kWarpRows + tile_column(i);
+        if (vector < 2 * nodes_) m_.products.with_state[vector][row] = sums[i];
       }
     }
   }
 
-  // The warps take turns with the tiles that reach the diagonal or lie below it.
+  // A tile is sixteen vectors by eight keys, and the warps take turns.
   __device__ __forceinline__ void multiply_pairs() {
-    int tile = 0;
-    for (int first = 0; first < nodes_; first += kTileNodes) {
-      for (int column = 0; column < min(first + kTileNodes, nodes_); column += 8) {
-        if (tile++ % kWarps == warp_) multiply_tile(first, column);
-      }
+    const int across = ceil_div(nodes_, 8);
+    int row = 0, column = warp_ - kWarps;
+#pragma unroll 1
+    for (;; column += kWarps) {
+      for (; column >= across; column -= across) ++row;
+      if (row * kTileVectors >= 2 * nodes_) return;
+      multiply_tile(row * kTileVectors, column * 8);
     }
   }
 
-  __device__ __forceinline__ void multiply_tile(int first, int first_column) {
-    uint4 columns[kLaneChunks];
+  __device__ __forceinline__ void multiply_tile(int first, int first_key) {
+    uint4 keys[kLaneChunks];
 #pragma unroll
     for (int chunk = 0; chunk < kLaneChunks; ++chunk) {
-      columns[chunk] = m_.keys[min(first_column + lane_ / 4, nodes_ - 1)].of_lane(chunk);
+      keys[chunk] = m_.vectors[min(first_key + lane_ / 4, nodes_ - 1)].of_lane(chunk);
     }
-    float of_keys[4] = {}, of_queries[4] = {};
-    multiply<T>(of_keys, m_.keys, first, nodes_, columns);
-    multiply<T>(of_queries, m_.queries, first, nodes_, columns);
+    float sums[4] = {};
+    multiply<T>(sums, m_.vectors, first, 2 * nodes_, keys);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int node = first + tile_node(i), other = first_column + tile_column(i);
-      if (node >= nodes_ || other > node) continue;
-      const float kept = expf(m_.path_decays[node] - m_.path_decays[other]);
-      const float weight = m_.sees[node][other] ? kept * m_.key_scales[other] : 0;
-      m_.weights[node][other] = weight * m_.betas[node] * m_.key_scales[node] * of_keys[i];
-      m_.weights[other][node] = weight * m_.query_scales[node] * of_queries[i];  // and the diagonal
+      const int vector = first + tile_vector(i), other = first_key + tile_column(i);
+      if (vector >= 2 * nodes_ || other >= nodes_) continue;
+      const bool sees = m_.sees[vector < nodes_ ? vector : vector - nodes_][other];
+      m_.products.with_keys[other][vector] = sees && vector != other ? sums[i] : 0;
     }
   }
 
-  // A lane has one row of the state, which depends on no other.
-  __device__ __forceinline__ void solve() {
-    for (int node = 1; node < nodes_; ++node) {
-      float sum = 0;
-#pragma unroll 8
-      for (int other = 0; other < node; ++other) {
-        sum += m_.weights[node][other] * m_.updates[other][lane_];
-      }
-      m_.updates[node][lane_] -= sum;
+  // The warps of all blocks with this key head take turns.
+  __device__ __forceinline__ void store_keys() const {
+    const int blocks = gridDim.x / s_.key_heads, turn = blockIdx.x - key_head_ * blocks;
+#pragma unroll 1
+    for (int node = turn + blocks * warp_; node < nodes_; node += blocks * 2 * kWarps) {
+      const uint2 four = reinterpret_cast<const uint2*>(m_.vectors[node].chunks)[lane_];
+      const float2 low = unpack<T>(four.x), high = unpack<T>(four.y);
+      const float scale = m_.products.inverse_lengths[node];
+      float* key = s_.keys + ((token_ + node) * s_.key_heads + key_head_) * kKeyDim;
+      reinterpret_cast<float4*>(key)[lane_] = {low.x * scale, low.y * scale, high.x * scale,
+                                               high.y * scale};
     }
   }
 
-  __device__ __forceinline__ void store() const {
-    const bool has_head = first_row_ == 0;
-    const bool has_key = has_head && head_ % (s_.heads / s_.key_heads) == 0;
-    for (int node = warp_; node < nodes_; node += kWarps) {
-      float sum = m_.outputs[node][lane_];
-#pragma unroll 8
-      for (int other = 0; other <= node; ++other) {
-        sum += m_.weights[other][node] * m_.updates[other][lane_];
-      }
-      const int64_t head = (token_ + node) * s_.heads + head_;
-      p_.out[head * s_.value_dim + first_row_ + lane_] = pack<T>(sum, 0);
-      s_.updates[head * s_.value_dim + first_row_ + lane_] = m_.updates[node][lane_];
-      if (has_head && lane_ == 0) s_.decays[head] = m_.decays[node];
-      if (has_key) {
-        const uint2 four = reinterpret_cast<const uint2*>(m_.keys[node].chunks)[lane_];
-        const float2 low = unpack<T>(four.x), high = unpack<T>(four.y);
-        const float scale = m_.key_scales[node];
-        float* key = s_.keys + ((token_ + node) * s_.key_heads + s_.key_head(head_)) * kKeyDim;
-        reinterpret_cast<float4*>(key)[lane_] = {low.x * scale, low.y * scale, high.x * scale,
-                                                 high.y * scale};
-      }
-    }
+  __device__ __forceinline__ void store(int node, const Rows& u, const Rows& o) const {
+    const int64_t head = (token_ + node) * s_.heads + head_;
+    const int64_t at = (head * s_.value_dim + first_row_) / kSolvedRows + warp_;
+    reinterpret_cast<uint2*>(p_.out)[at] = {pack<T>(o[0], o[1]), pack<T>(o[2], o[3])};
+    reinterpret_cast<float4*>(s_.updates)[at] = {u[0], u[1], u[2], u[3]};
+    if (first_row_ == 0 && warp_ == 0) s_.decays[head] = m_.decays[node];
   }
 
   const RecurParams& p_;
@@ -214,7 +224,7 @@ class Block {
   const Steps& s_ = p_.steps;
   const int nodes_ = p_.trees.nodes;
   const int64_t token_ = int64_t{blockIdx.y} * nodes_;
-  const int head_ = blockIdx.x / s_.row_tiles();
+  const int head_ = blockIdx.x / s_.row_tiles(), key_head_ = s_.key_head(head_);
   const int first_row_ = blockIdx.x % s_.row_tiles() * kBlockRows;
   // The shuffle tells the compiler that a warp takes one branch.
   const int warp_ = __shfl_sync(ptx::kAllLanes, threadIdx.x / ptx::kWarpSize, 0);
@@ -222,13 +232,15 @@ class Block {
 };
 
 template <int kNodes, typename T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kRecurThreads, kNodes < kMaxNodes ? 2 : 1)
     ddtree_delta_recur(const __grid_constant__ RecurParams p) {
   static_assert(sizeof(Memory<kNodes>) <= ptx::kSharedLimit && kNodes <= kThreads);
   extern __shared__ uint4 shared[];
+  Block<kNodes, T> block(p, ptx::shared_ref<Memory<kNodes>>(shared));
+  block.prefetch_state();
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  Block<kNodes, T>(p, ptx::shared_ref<Memory<kNodes>>(shared)).run();
+  block.run();
 }
 
 }  // namespace ddtree::delta
