@@ -35,25 +35,25 @@ class Loader {
   __device__ __forceinline__ void start(const Params& p, const Piece& piece, int kv_head, int first,
                                         Stage<V>& stage) {
     if (first < piece.end) {
+      const uint4 *keys[kPasses], *values[kPasses];
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         const bool is_known = is_in_pool(p, piece, slots_[pass]);
-        const auto copy = [&](const Pool& pool, Matrix<V>& matrix) {
-          const void* row = &kNanRow<Head<V::kDim>>;
-          if (is_known)
-            row = pool.data + slots_[pass].x * pool.row_bytes + kv_head * pool.head_bytes;
-          const int own = threadIdx.x % kKeyLanes;
-#pragma unroll
-          for (int chunk = 0; chunk < V::kRowChunks; chunk += kKeyLanes) {
-            ptx::copy_async(matrix.at(key(pass), own) + chunk,
-                            static_cast<const uint4*>(row) + own + chunk,
-                            first + key(pass) >= piece.end);
-          }
+        const auto row_in = [&](const Pool& pool) {
+          const void* row = pool.data + slots_[pass].x * pool.row_bytes + kv_head * pool.head_bytes;
+          return static_cast<const uint4*>(is_known ? row : &kNanRow<Head<V::kDim>>) + own();
         };
-        copy(p.k, stage.keys);
-        copy(p.v, stage.values);
+        keys[pass] = row_in(p.k);
+        values[pass] = row_in(p.v);
       }
+      // Queued behind these copies, it would hold back the next ones until these had landed.
       fetch(p, piece, first + V::kStageKeys);
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const bool is_padding = first + key(pass) >= piece.end;
+        copy(stage.keys.at(key(pass), own()), keys[pass], is_padding);
+        copy(stage.values.at(key(pass), own()), values[pass], is_padding);
+      }
     }
     ptx::end_copy_group();
   }
@@ -63,8 +63,16 @@ class Loader {
   static constexpr int kPassKeys = kThreads / kKeyLanes;
   static constexpr int kPasses = V::kStageKeys / kPassKeys;
 
+  static __device__ __forceinline__ int own() { return threadIdx.x % kKeyLanes; }
   static __device__ __forceinline__ int key(int pass) {
     return pass * kPassKeys + threadIdx.x / kKeyLanes;
+  }
+
+  static __device__ __forceinline__ void copy(uint4* target, const uint4* row, bool is_padding) {
+#pragma unroll
+    for (int chunk = 0; chunk < V::kRowChunks; chunk += kKeyLanes) {
+      ptx::copy_async(target + chunk, row + chunk, is_padding);
+    }
   }
 
   __device__ __forceinline__ void fetch(const Params& p, const Piece& piece, int first) {
