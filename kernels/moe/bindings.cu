@@ -11,10 +11,33 @@ Projection projection(const TensorView& words, const TensorView& scales) {
           int(scales.size(2)) / kChunkColumns};
 }
 
-void launch(void (*kernel)(Params), int blocks, int threads, int shared_bytes, int64_t stream,
-            const Params& p) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
-  check(launch_early(kernel, dim3(blocks), threads, shared_bytes, stream, p));
+struct Kernel {
+  void (*function)(Params);
+  int threads, shared_bytes;
+
+  // With the same split of L1 and shared memory, one can start beside the other.
+  void launch(int blocks, int64_t stream, const Params& p) const {
+    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+    check(cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared));
+    check(launch_early(function, dim3(blocks), threads, shared_bytes, stream, p));
+  }
+};
+
+// Two of its blocks on one SM would leave another SM idle. Where both would fit, it therefore asks
+// for over half of the SM's shared memory.
+Kernel gate_up() {
+  constexpr bool kHas228KB = __CUDA_ARCH_LIST__ == 900 || __CUDA_ARCH_LIST__ / 100 == 10;
+  return {ddtree_experts_gate_up, kGateUpThreads, kHas228KB ? 114 << 10 : sizeof(GateUpMemory)};
+}
+
+template <int kRoutes>
+Kernel down_for() {
+  return {ddtree_experts_down<kRoutes>, kDownThreads, sizeof(DownMemory<kRoutes>)};
+}
+
+Kernel down(int routes) {
+  return routes <= kFewRoutes ? down_for<kFewRoutes>() : down_for<kMaxRoutes>();
 }
 
 void apply_experts(TensorView x, TensorView ids, TensorView weights, TensorView gate_up_words,
@@ -35,16 +58,15 @@ void apply_experts(TensorView x, TensorView ids, TensorView weights, TensorView 
   p.partials = data<GateUp>(partials);
   p.arrivals = data<int>(arrivals);
   p.out = data<bf16>(out);
-  const int blocks = arrivals.size(0) / kGateUpWarps;
-  launch(ddtree_experts_gate_up, blocks, kGateUpThreads, sizeof(GateUpMemory), stream, p);
-  launch(ddtree_experts_down, p.down.chunks, kDownThreads, sizeof(DownMemory), stream, p);
+  gate_up().launch(arrivals.size(0) / kGateUpWarps, stream, p);
+  down(p.tokens * p.top_k).launch(p.down.chunks, stream, p);
 }
 
 int64_t warps_an_sm() { return kGateUpWarps; }
 
 // The compiler's report covers static shared memory only.
-int64_t dynamic_shared_bytes(bool is_down) {
-  return is_down ? sizeof(DownMemory) : sizeof(GateUpMemory);
+int64_t dynamic_shared_bytes(bool is_down, int routes) {
+  return is_down ? down(routes).shared_bytes : sizeof(GateUpMemory);
 }
 
 }  // namespace

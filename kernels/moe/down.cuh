@@ -7,30 +7,29 @@
 
 namespace ddtree::moe {
 
-constexpr int kDownWarps = 8, kDownStages = 4;
+constexpr int kDownWarps = 8;
 constexpr int kDownThreads = kDownWarps * ptx::kWarpSize;
-constexpr bool kDownPrefetches = true;
+constexpr int kFewRoutes = 128;  // whose results leave room for longer rings
 
-using DownStream = Stream<1, kDownStages>;
+template <int kRoutes>
+using DownStream = Stream<1, kRoutes <= kFewRoutes ? 6 : 4>;
 
+template <int kRoutes>
 struct DownMemory {
-  DownStream::Ring rings[kDownWarps];
+  typename DownStream<kRoutes>::Ring rings[kDownWarps];
   Jobs jobs;
-  float weights[kMaxRoutes];
-  bf16 of_routes[kMaxRoutes][kChunkColumns];
+  float weights[kRoutes];
+  bf16 of_routes[kRoutes][kChunkColumns];
 };
 
-__device__ __forceinline__ void project_down(const Params& p, DownMemory& memory) {
+template <int kRoutes>
+__device__ __forceinline__ void project_down(const Params& p, DownMemory<kRoutes>& memory) {
   const Jobs& jobs = memory.jobs;
   const int warp = threadIdx.x / ptx::kWarpSize;
   const int groups = ceil_div(jobs.count() - warp, kDownWarps) * p.down.groups;
   const Course course = {int(blockIdx.x), warp, 0, groups, kDownWarps};
   const Inputs activations = {reinterpret_cast<const uint4*>(p.activations), 1};
   const auto finish = [&](int index, bool, const Product<1>& product) {
-    const int ahead = index + kJobsAhead;
-    if (kDownPrefetches && threadIdx.x % ptx::kWarpSize == 0 && ahead < jobs.count()) {
-      p.down.prefetch(jobs[ahead].expert);
-    }
     const Job job = jobs[index];
     product.for_each(job.size, [&](int column, int output, int tile, int i) {
       bf16* own = memory.of_routes[job.routes[column]] + output;
@@ -38,10 +37,11 @@ __device__ __forceinline__ void project_down(const Params& p, DownMemory& memory
       own[8] = __float2bfloat16(product.sums[0][tile][i + 2]);
     });
   };
-  DownStream(p.down, activations, jobs, course, memory.rings[warp]).run(finish);
+  DownStream<kRoutes>(p.down, activations, jobs, course, memory.rings[warp]).run(finish);
 }
 
-__device__ __forceinline__ void add_routes(const Params& p, const DownMemory& memory) {
+template <int kRoutes>
+__device__ __forceinline__ void add_routes(const Params& p, const DownMemory<kRoutes>& memory) {
   for (int at = threadIdx.x; at < p.tokens * kChunkColumns; at += kDownThreads) {
     const int token = at / kChunkColumns, output = at % kChunkColumns;
     float sum = 0;
@@ -55,16 +55,17 @@ __device__ __forceinline__ void add_routes(const Params& p, const DownMemory& me
   }
 }
 
+template <int kRoutes>
 __global__ void __launch_bounds__(kDownThreads, 2)
     ddtree_experts_down(const __grid_constant__ Params p) {
-  static_assert(sizeof(DownMemory) <= ptx::kSharedLimit);
+  static_assert(sizeof(DownMemory<kRoutes>) <= ptx::kSharedLimit);
   extern __shared__ uint4 shared[];
-  DownMemory& memory = ptx::shared_ref<DownMemory>(shared);
+  auto& memory = ptx::shared_ref<DownMemory<kRoutes>>(shared);
   // The routes are there already: the kernel before lets this one start only once it has waited.
   for (int route = threadIdx.x; route < p.tokens * p.top_k; route += kDownThreads) {
     memory.weights[route] = p.weights[route];
   }
-  memory.jobs.find<kDownThreads>(p);
+  memory.jobs.template find<kDownThreads>(p);
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   project_down(p, memory);

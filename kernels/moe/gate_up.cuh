@@ -133,8 +133,6 @@ __global__ void __launch_bounds__(kGateUpThreads, 2)
   const Share share(p, jobs);
   GateUpStream(p.gate_up, {p.x, p.top_k}, jobs, share.course(), rings[threadIdx.x / ptx::kWarpSize])
       .run([&](int job, bool is_whole, const Product<2>& sums) { share.keep(job, is_whole, sums); });
-  // Memory would else stand idle until the down projection has started.
-  if (threadIdx.x < min(jobs.count(), kJobsAhead)) p.down.prefetch(jobs[threadIdx.x].expert);
   share.finish_shared_jobs();
 }
 

@@ -88,8 +88,8 @@ def usages_of(arch: int, sources: Path = paths.KERNELS) -> list[Usage]:
         _WGMMA_KERNEL: lambda arguments: mla(False, True),
         "ddtree_gqa": lambda arguments: gqa(_size_in(arguments), "fp8" in arguments),
         _DELTA_KERNEL: lambda arguments: delta(_size_in(arguments)),
-        "ddtree_experts_gate_up": lambda arguments: moe(False),
-        "ddtree_experts_down": lambda arguments: moe(True),
+        "ddtree_experts_gate_up": lambda arguments: moe(False, 0),
+        "ddtree_experts_down": lambda arguments: moe(True, _size_in(arguments)),
     }
     return parse_report(report, dynamic_shared)
 

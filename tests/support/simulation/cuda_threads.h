@@ -188,6 +188,7 @@ inline void run_block() {
 
 template <typename Kernel>
 cudaError_t set_attribute(Kernel kernel, cudaFuncAttribute attribute, int value) {
+  if (attribute == cudaFuncAttributePreferredSharedMemoryCarveout) return cudaSuccess;
   if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize || value > kMostSharedBytes) {
     return cudaErrorInvalidValue;
   }
