@@ -17,6 +17,8 @@ import yaml
 
 from bench.lib import machine, sm120_plugin, stand_in
 from sglang_ddtree import cli
+from sglang_ddtree.compare import setups
+from sglang_ddtree.compare.setups import derive
 
 # As the flagship config has them, but for fewer requests.
 _SETTINGS = {
@@ -27,7 +29,16 @@ _SETTINGS = {
     "ddtree-governor": "auto",
     "max-running-requests": 4,
     "cuda-graph-max-bs-decode": 4,
+    "max-total-tokens": 60_000,
+    "ddtree-moe": "auto",
 }
+
+
+def _with_stock_drafting_on_triton(config: Path, arch: int | None) -> list[setups.Setup]:
+    """SGLang's drafter does not start on every FlashInfer that serves its target."""
+    *others, drafting = derive(config, arch)
+    drafting.settings["speculative-draft-attention-backend"] = "triton"
+    return [*others, drafting]
 
 
 def main() -> int:
@@ -42,7 +53,10 @@ def main() -> int:
         )
         (config := Path(folder, "stand-in.yaml")).write_text(yaml.safe_dump(settings | _SETTINGS))
         os.environ.update(environment | sm120_plugin.ON_SM120S_PATHS)
-        with mock.patch("sglang_ddtree.launch.gpus.first_gpu", lambda: card):
+        with (
+            mock.patch("sglang_ddtree.launch.gpus.first_gpu", lambda: card),
+            mock.patch.object(setups, "derive", _with_stock_drafting_on_triton),
+        ):
             cli.main(["compare", str(config), "--quick", "--out", str(args.out)])
     return 0 if (args.out / "compare.json").exists() else 1
 
