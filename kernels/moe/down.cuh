@@ -7,12 +7,12 @@
 
 namespace ddtree::moe {
 
-constexpr int kDownWarps = 8;
+constexpr int kDownWarps = 16;
 constexpr int kDownThreads = kDownWarps * ptx::kWarpSize;
 constexpr int kFewRoutes = 128;  // whose results leave room for longer rings
 
 template <int kRoutes>
-using DownStream = Stream<1, kRoutes <= kFewRoutes ? 6 : 4>;
+using DownStream = Stream<1, kRoutes <= kFewRoutes ? 3 : 2>;
 
 template <int kRoutes>
 struct DownMemory {
@@ -56,7 +56,7 @@ __device__ __forceinline__ void add_routes(const Params& p, const DownMemory<kRo
 }
 
 template <int kRoutes>
-__global__ void __launch_bounds__(kDownThreads, 2)
+__global__ void __launch_bounds__(kDownThreads, 1)
     ddtree_experts_down(const __grid_constant__ Params p) {
   static_assert(sizeof(DownMemory<kRoutes>) <= ptx::kSharedLimit);
   extern __shared__ uint4 shared[];
