@@ -1,16 +1,15 @@
 """The docs' generated tables, in Markdown, from the stored results and the table of features."""
 
 from collections import ChainMap, Counter
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from bench.lib import budget_report, kernel_report
+from bench.lib import budget_report, kernel_report, timing_tables
+from bench.lib.tables import Results, context, table
+from sglang_ddtree.compare import report
 from sglang_ddtree.settings.features import FEATURES, flag_of
 from sglang_ddtree.settings.ladder import AUTO
 from sglang_ddtree.settings.refusals import Part
-
-Results = dict[str, Any]
 
 # The servers of the headline's run, by the names that docs/load.md gives them in its command.
 _OURS, _FULL_DRAFTER = "ddtree", "full drafter"
@@ -23,40 +22,30 @@ _KINDS = ("ddtree", "long", "agents", "eagle3", "plain")
 _NOT_RUN = "no result yet"
 
 
-def _table(header: Iterable[str], rows: Iterable[Iterable[object]], align: str = "--:") -> str:
-    first, *others = header
-    lines = [[first, *others], ["---", *[align] * len(others)], *rows]
-    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
-
-
 def _by_context(serving: Results, server: str, width: int | None = None) -> dict[int, Results]:
     own = (row for row in serving["rows"] if (row["server"], row["width"]) == (server, width))
     return {row["context"]: row for row in own}
 
 
-def _context(tokens: int) -> str:
-    return str(tokens) if tokens < 1024 else f"{tokens // 1024}k"
-
-
 def _headline(serving: Results) -> str:
     rows = []
-    for context, ours in _by_context(serving, _OURS, AUTO).items():
+    for tokens, ours in _by_context(serving, _OURS, AUTO).items():
         rate = ours["tokens_per_second"]
-        stock = [_by_context(serving, name)[context]["tokens_per_second"] for name in _STOCK]
+        stock = [_by_context(serving, name)[tokens]["tokens_per_second"] for name in _STOCK]
         shown = (f"{each:.0f}" for each in (rate, *stock))
-        rows.append([_context(context), *shown, f"**{rate / max(stock):.2f}x**"])
-    return _table(["Context", "DDTREE", *_STOCK.values(), "Against the best stock"], rows)
+        rows.append([context(tokens), *shown, f"**{rate / max(stock):.2f}x**"])
+    return table(["Context", "DDTREE", *_STOCK.values(), "Against the best stock"], rows)
 
 
 def _drafter_steps(serving: Results) -> str:
     rows = []
-    for context in _by_context(serving, _OURS, 8):
-        at_width_8 = (_by_context(serving, name, 8)[context] for name in (_OURS, _FULL_DRAFTER))
+    for tokens in _by_context(serving, _OURS, 8):
+        at_width_8 = (_by_context(serving, name, 8)[tokens] for name in (_OURS, _FULL_DRAFTER))
         sliding, full = (
             1e3 * row["tokens_per_step"] / row["tokens_per_second"] for row in at_width_8
         )
-        rows.append([_context(context), f"{sliding:.1f}", f"{full:.1f}", f"{sliding / full:.2f}x"])
-    return _table(["Context", "Five sliding layers and a full one", "Six full ones", "Ratio"], rows)
+        rows.append([context(tokens), f"{sliding:.1f}", f"{full:.1f}", f"{sliding / full:.2f}x"])
+    return table(["Context", "Five sliding layers and a full one", "Six full ones", "Ratio"], rows)
 
 
 def plot_contexts(serving: Results, path: Path) -> None:
@@ -68,7 +57,7 @@ def plot_contexts(serving: Results, path: Path) -> None:
         rows = _by_context(serving, name, width)
         rates = [row["tokens_per_second"] for row in rows.values()]
         axes.plot(
-            [*map(_context, rows)],
+            [*map(context, rows)],
             rates,
             "o-",
             label=f"stock {name}" if name in _STOCK else "DDTREE",
@@ -89,7 +78,7 @@ def _answers(figures: Results, kind: str) -> str:
 
 
 def _rehearsal(by_release: dict[str, Results]) -> str:
-    def row(name: str, cell: Any) -> list[str]:
+    def row(name: str, cell: Callable[[Results], str]) -> list[str]:
         return [name, *map(cell, by_release.values())]
 
     rows = [
@@ -97,13 +86,13 @@ def _rehearsal(by_release: dict[str, Results]) -> str:
     ]
     eight = "kimi-eight-ranks"
     rows.append(row("`ddtree`, eight ranks", lambda own: "answers" if eight in own else _NOT_RUN))
-    return _table(["Config", *(f"SGLang {release}" for release in by_release)], rows, "---")
+    return table(["Config", *(f"SGLang {release}" for release in by_release)], rows, "---")
 
 
 def _prefill(figures: Results) -> str:
     names = [name for name in figures if name.startswith(("chunked prefix", "one shot", "200,000"))]
     rows = ([name.capitalize(), f"{figures[name]:.3f}"] for name in names)
-    return _table(["Prefill", "Mean gap to Triton's logprobs"], rows)
+    return table(["Prefill", "Mean gap to Triton's logprobs"], rows)
 
 
 def _calibration(results: Results) -> str:
@@ -122,13 +111,13 @@ def _calibration(results: Results) -> str:
         "Widest gap",
         "Its standard error",
     ]
-    return _table(header, rows)
+    return table(header, rows)
 
 
 def _replay(results: Results) -> str:
     by_kind = results["rows"]
     rows = ([kind, *(f"{each:.2f}" for each in own.values())] for kind, own in by_kind.items())
-    return _table(["Tokens a step", *(f"Width {width}" for width in by_kind["Edits"])], rows)
+    return table(["Tokens a step", *(f"Width {width}" for width in by_kind["Edits"])], rows)
 
 
 def _heads(results: Results) -> str:
@@ -138,7 +127,7 @@ def _heads(results: Results) -> str:
         for name, row in results["rows"].items()
         for chain, tree in [(row["chain"], row["tree"])]
     )
-    return _table(["Head", "Chain from", "Chain", "Tree", "Ratio"], rows)
+    return table(["Head", "Chain from", "Chain", "Tree", "Ratio"], rows)
 
 
 def _sizing(results: Results) -> str:
@@ -148,7 +137,7 @@ def _sizing(results: Results) -> str:
         cells = (f"{rates[name]:,.0f}" for name in ("no copying", "copying", "sizing", "ragged"))
         rows.append([load, *cells, f"{rates[best]:,.0f}, at {best}"])
     modes = "No copying", "Copying", "And sizes", "If idle nodes were free"
-    return _table(["Simulated tok/s", *modes, "Best forced width"], rows)
+    return table(["Simulated tok/s", *modes, "Best forced width"], rows)
 
 
 def _fp8_loss(figures: Results) -> str:
@@ -157,7 +146,7 @@ def _fp8_loss(figures: Results) -> str:
         for kind in ("bf16", "fp8")
         for found in [figures[f"decoding, {kind} KV"]]
     )
-    return _table(["KV", "Mean gap in logprob", "Tokens that float32 would not choose"], rows)
+    return table(["KV", "Mean gap in logprob", "Tokens that float32 would not choose"], rows)
 
 
 def _memory(memory: Results) -> str:
@@ -167,7 +156,7 @@ def _memory(memory: Results) -> str:
         "Measured after start-up": memory["after_start"],
         "**Measured at the peak**": memory["peak"],
     }
-    return _table(
+    return table(
         ["Outside the pool", "GB"], ([name, f"{b / 1e9:.2f}"] for name, b in sizes.items())
     )
 
@@ -183,26 +172,28 @@ def _features() -> str:
         for feature in FEATURES
     )
     header = ["Feature", "Backend", "DDTREE", "Governor", "Defrag", "`--dcp-size`", "Why"]
-    return _table(header, rows, "---")
+    return table(header, rows, "---")
+
+
+_TABLES = timing_tables.TABLES | {
+    "headline": ("serving", _headline),
+    "drafter-steps": ("serving", _drafter_steps),
+    "calibration": ("calibration", _calibration),
+    "heads": ("heads", _heads),
+    "sizing": ("sizing", _sizing),
+    "replay": ("replay", _replay),
+    "compare": ("compare", lambda results: report.markdown(results) + "\n"),
+}
 
 
 def tables(results: dict[str, Results]) -> dict[str, str]:
     """Each generated block's text by its name, for the results that exist."""
-    made = {"features": _features()}
-    if serving := results.get("serving"):
-        made |= {"headline": _headline(serving), "drafter-steps": _drafter_steps(serving)}
+    made = {name: make(results[file]) for name, (file, make) in _TABLES.items() if file in results}
+    made["features"] = _features()
     if kernels := results.get("kernels"):
         names = kernels["contenders"]
         rows = (kernel_report.table_row(row, names) for row in kernels["rows"])
         made["kernels"] = "\n".join([kernel_report.table_header(names), *rows, ""])
-    if calibration := results.get("calibration"):
-        made["calibration"] = _calibration(calibration)
-    if heads := results.get("heads"):
-        made["heads"] = _heads(heads)
-    if sizing := results.get("sizing"):
-        made["sizing"] = _sizing(sizing)
-    if replay := results.get("replay"):
-        made["replay"] = _replay(replay)
     if budgets := results.get("budgets"):
         made["budgets"] = budget_report.markdown(budgets).partition("\n\n")[2]
     rehearsals = {

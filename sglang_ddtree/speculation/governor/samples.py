@@ -48,7 +48,9 @@ def sample_of(
         case [path, log_probs]:
             starts = widths[:-1]
             accepted = np.add.reduceat(np.bincount(path[path > 0], minlength=widths[-1]), starts)
-            by_request = np.add.reduceat(np.nan_to_num(np.exp(log_probs[:, 1:])), np.subtract(starts, 1), 1)
+            by_request = np.add.reduceat(
+                np.nan_to_num(np.exp(log_probs[:, 1:])), np.subtract(starts, 1), 1
+            )
             promised = _lasting_gains(by_request)
             accepted = accepted * (promised + _TINY) / (by_request.sum(0) + _TINY)
             sizes = np.isfinite(log_probs).sum(1) if is_sized else None

@@ -1,0 +1,95 @@
+"""The docs' tables of how long one part takes: a kernel, a step's host, a first token."""
+
+from collections.abc import Callable
+
+from bench.lib.tables import Results, context, table
+from sglang_ddtree.measure.gqa_problem import KIMIS_DRAFTER, QWEN3_6, QWEN3_8B
+
+_HEADS = {QWEN3_6: "Qwen3.6-35B-A3B", QWEN3_8B: "Qwen3-8B", KIMIS_DRAFTER: "Kimi's drafter"}
+
+
+def _times(ours: float, *peers: float) -> list[str]:
+    """And our speed against the best of the peers."""
+    return [*(f"{time:,.1f}" for time in (ours, *peers)), f"{min(peers) / ours:.2f}x"]
+
+
+def _mean(speed: Results, columns: int) -> list[str]:
+    return ["**Geometric mean**", *[""] * (columns - 2), f"**{speed['geometric_mean']:.2f}x**"]
+
+
+def _experts(results: Results) -> str:
+    header = "Routing", "Tokens", "Experts woken", "Floor, us", "Ours", "Marlin", "Speed"
+    rows = (
+        [
+            "Shared" if row["is_shared"] else "Uniform",
+            *(row["tokens"], f"{row['woken']:.0f}", f"{row['floor_us']:.1f}"),
+            *_times(row["ddtree"]["us"], row["marlin"]["us"]),
+        ]
+        for row in results["rows"]
+    )
+    return table(header, [*rows, _mean(results["speed"], len(header))])
+
+
+def _gqa(results: Results) -> str:
+    header = "Heads of", "Context", "Nodes", "Of copy bandwidth", "Ours, us", "fa2", "Speed"
+    rows = (
+        [
+            _HEADS[row["heads"], row["kv_heads"], row["dim"]],
+            *(context(row["prefix"]), row["nodes"], f"{row['share_of_copy_bandwidth']:.0%}"),
+            *_times(row["ddtree"]["us"], row["fa2"]["us"]),
+        ]
+        for row in results["gqa"]["rows"]
+    )
+    return table(header, [*rows, _mean(results["gqa"]["speed"], len(header))])
+
+
+def _delta(results: Results) -> str:
+    trees = (
+        [f"A tree of {row['nodes']}", *_times(row["ddtree"]["us"], row["sglang"]["us"])]
+        for row in results["delta"]
+    )
+    prefills = (
+        [f"A prefill of {row['tokens']:,}", *_times(row["ddtree"], row["sglang"])]
+        for row in results["delta_prefill"]
+    )
+    return table(["Microseconds a layer", "Ours", "SGLang's", "Speed"], [*trees, *prefills])
+
+
+def _match(results: Results) -> str:
+    rows = ([text, *(f"{us:.1f}" for us in own.values())] for text, own in results["us"].items())
+    return table(["Microseconds a step", "The search", "With the graft"], rows)
+
+
+def _host_time(results: Results) -> str:
+    names = "stock plain", "ddtree, several graphs", "ddtree"
+    rows = (
+        [kind.capitalize(), *(f"{ms[name]:.2f}" for name in names), f"{share:.2f}x"]
+        for kind, ms in results["ms"].items()
+        for share in [ms["ddtree"] / ms["stock plain"]]
+    )
+    ours = "Width 8, several graphs", "Width 8, one graph"
+    return table(["Milliseconds a step", "Stock plain", *ours, "Of stock's time"], rows)
+
+
+def _host_cache(results: Results) -> str:
+    ms = results["ms"]
+    row = context(results["prefix"]), f"{ms['with']:,.0f}", f"{ms['without']:,.0f}"
+    header = "Evicted prefix", "First token with the host cache, ms", "Without", "Sooner"
+    return table(header, [[*row, f"{ms['without'] / ms['with']:.1f}x"]])
+
+
+def _shards(results: Results) -> str:
+    row = len(results["rows"]), *(f"{cost:.3f}x" for cost in results["cost"].values())
+    return table(["Shapes", "Time with log-sum-exps, geometric mean", "At most"], [row])
+
+
+# Each block's name, its file of results, and what makes it.
+TABLES: dict[str, tuple[str, Callable[[Results], str]]] = {
+    "experts": ("experts", _experts),
+    "gqa": ("hybrid-kernels", _gqa),
+    "delta": ("hybrid-kernels", _delta),
+    "match": ("match", _match),
+    "host-time": ("host-time", _host_time),
+    "host-cache": ("host-cache", _host_cache),
+    "shards": ("shards", _shards),
+}
