@@ -8,7 +8,7 @@ Results = dict[str, Any]
 
 def table(header: Iterable[object], rows: Iterable[Iterable[object]], align: str = "--:") -> str:
     first, *others = header
-    lines = [[first, *others], ["---", *[align] * len(others)], *rows]
+    lines: list[Iterable[object]] = [[first, *others], ["---", *[align] * len(others)], *rows]
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
