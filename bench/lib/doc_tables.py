@@ -2,6 +2,7 @@
 
 from collections import ChainMap, Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from bench.lib import budget_report, kernel_report, timing_tables
@@ -81,9 +82,7 @@ def _rehearsal(by_release: dict[str, Results]) -> str:
     def row(name: str, cell: Callable[[Results], str]) -> list[str]:
         return [name, *map(cell, by_release.values())]
 
-    rows = [
-        row(f"`{kind}`, two ranks", lambda own, kind=kind: _answers(own, kind)) for kind in _KINDS
-    ]
+    rows = [row(f"`{kind}`, two ranks", partial(_answers, kind=kind)) for kind in _KINDS]
     eight = "kimi-eight-ranks"
     rows.append(row("`ddtree`, eight ranks", lambda own: "answers" if eight in own else _NOT_RUN))
     return table(["Config", *(f"SGLang {release}" for release in by_release)], rows, "---")
