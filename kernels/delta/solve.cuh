@@ -22,7 +22,9 @@ struct Products {
   float path_decays[kNodes], betas[kNodes];
 };
 
-__device__ __forceinline__ float kept_after(float decay) { return ptx::exp2(decay * float(M_LOG2E)); }
+__device__ __forceinline__ float kept_after(float decay) {
+  return ptx::exp2(decay * float(M_LOG2E));
+}
 
 template <int kNodes>
 class Solver {

@@ -17,7 +17,8 @@ struct Kernel {
 
   // With the same split of L1 and shared memory, one can start beside the other.
   void launch(int blocks, int64_t stream, const Params& p) const {
-    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+    check(
+        cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
     check(cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout,
                                cudaSharedmemCarveoutMaxShared));
     check(launch_early(function, dim3(blocks), threads, shared_bytes, stream, p));

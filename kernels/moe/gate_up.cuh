@@ -132,7 +132,8 @@ __global__ void __launch_bounds__(kGateUpThreads, 2)
 
   const Share share(p, jobs);
   GateUpStream(p.gate_up, {p.x, p.top_k}, jobs, share.course(), rings[threadIdx.x / ptx::kWarpSize])
-      .run([&](int job, bool is_whole, const Product<2>& sums) { share.keep(job, is_whole, sums); });
+      .run(
+          [&](int job, bool is_whole, const Product<2>& sums) { share.keep(job, is_whole, sums); });
   share.finish_shared_jobs();
 }
 

@@ -34,7 +34,11 @@ class Stream {
 
   __device__ __forceinline__ Stream(const Projection& weights, const Inputs& inputs,
                                     const Jobs& jobs, const Course& course, Ring& ring)
-      : weights_(weights), inputs_(inputs), jobs_(jobs), course_(course), ring_(ring),
+      : weights_(weights),
+        inputs_(inputs),
+        jobs_(jobs),
+        course_(course),
+        ring_(ring),
         ahead_(course) {}
 
   // Calls `finish(job, is_whole, product)` after the course's last group of each job.
@@ -71,7 +75,8 @@ class Stream {
     const int64_t group = int64_t{job.expert} * weights_.groups + ahead_.group;
     const int row = job.route(lane() % kJobRoutes) / inputs_.routes_a_row;
     const int chunk_of_scales = ahead_.chunk + lane() / 8 % kChunks * chunks_apart();
-    words_ = weights_.words + (2 * group * weights_.chunks + ahead_.chunk) * ptx::kWarpSize + lane();
+    words_ =
+        weights_.words + (2 * group * weights_.chunks + ahead_.chunk) * ptx::kWarpSize + lane();
     scales_ = weights_.scales + (group * weights_.chunks + chunk_of_scales) * 8 + lane() % 8;
     input_ = inputs_.rows + (row * weights_.groups + ahead_.group) * 4 + lane() / kJobRoutes;
     has_no_route_ = lane() % kJobRoutes >= job.size;
@@ -82,7 +87,8 @@ class Stream {
 #pragma unroll
       for (int at = 0; at < 2 * kChunks; ++at) {
         const int chunks = at / 2 * chunks_apart() + at % 2 * weights_.chunks;
-        ptx::copy_async(into.words[at / 2][at % 2] + lane(), words_ + chunks * ptx::kWarpSize, false);
+        ptx::copy_async(into.words[at / 2][at % 2] + lane(), words_ + chunks * ptx::kWarpSize,
+                        false);
       }
       if (lane() < 8 * kChunks) ptx::copy_async(into.scales + lane(), scales_, false);
       ptx::copy_async(into.inputs + lane(), input_, has_no_route_);

@@ -9,7 +9,7 @@ namespace ddtree::tree {
 
 constexpr int kBranches = 4;
 constexpr int kSideDepth = 16;  // of all branches but the best
-// In fours, or a wide load at the end of one array would read into the next, which is being written.
+// In fours, or a wide load at the end of one array would race with the writing of the next.
 constexpr int kMaxOffers = ceil_div(kMaxNodes + kMaxBudget + (kBranches - 1) * kSideDepth, 4) * 4;
 // Costs are whole numbers, so that a path's sum is exact and a child costs more than its parent.
 constexpr float kCostUnits = 4096.0f;  // in one nat
