@@ -1,6 +1,5 @@
 """Time our kernel for INT4 experts against Marlin, at the shape of one of Kimi's eight ranks."""
 
-import argparse
 import json
 import statistics
 import sys
@@ -17,11 +16,7 @@ FORMAT_VERSION = 1
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
-    args = parser.parse_args()
-    machine.require_gpu()
-    args.out.mkdir(parents=True, exist_ok=True)
+    out = machine.begin_on_gpu(__doc__)
     bandwidth, rows, speeds = Roofline.measure().copy_gb_per_s, [], []
     for problem in map(ExpertProblem, GRID):
         found, floor = problem.compare(), problem.woken * EXPERT_BYTES / bandwidth / 1e3
@@ -31,7 +26,7 @@ def main() -> int:
         print(f"{problem.shape.label:20}{speeds[-1]:.2f}x; floor {floor:.1f} us", *cells, sep="; ")
     speed = {"geometric_mean": statistics.geometric_mean(speeds), "least": min(speeds)}
     results = {"format_version": FORMAT_VERSION, **machine.describe(), "rows": rows, "speed": speed}
-    (args.out / "experts.json").write_text(json.dumps(results, indent=1) + "\n")
+    (out / "experts.json").write_text(json.dumps(results, indent=1) + "\n")
     print("{geometric_mean:.2f}x Marlin, and at least {least:.2f}x".format_map(speed))
     return 0
 

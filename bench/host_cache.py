@@ -1,6 +1,5 @@
 """Time a stand-in's first token after its prefix was evicted, with and without the host cache."""
 
-import argparse
 import contextlib
 import json
 import random
@@ -48,11 +47,7 @@ def _turns(server: Server) -> list[dict[str, Any]]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
-    args = parser.parse_args()
-    machine.require_gpu()
-    args.out.mkdir(parents=True, exist_ok=True)
+    out = machine.begin_on_gpu(__doc__)
     try:
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             servers = {
@@ -69,7 +64,7 @@ def main() -> int:
     ms = {name: statistics.median(turn["ms"] for turn in own) for name, own in turns.items()}
     results = {"format_version": FORMAT_VERSION, **machine.describe(), "model": stand_in.LABEL}
     results |= {"prefix": PREFIX, "turns": turns, "ms": ms}
-    (args.out / "host-cache.json").write_text(json.dumps(results, indent=1) + "\n")
+    (out / "host-cache.json").write_text(json.dumps(results, indent=1) + "\n")
     print(f"{ms['with']:.0f} ms with the host cache, and {ms['without']:.0f} ms without")
     return 0
 

@@ -1,6 +1,5 @@
 """Time a step on the bundled models, where the host sets the pace, and count its calls of CUDA."""
 
-import argparse
 import contextlib
 import gzip
 import json
@@ -79,11 +78,7 @@ def _measure(servers: dict[str, Server], folder: Path) -> dict[str, Any]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
-    args = parser.parse_args()
-    machine.require_gpu()
-    args.out.mkdir(parents=True, exist_ok=True)
+    out = machine.begin_on_gpu(__doc__)
     try:
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             servers = {
@@ -96,7 +91,7 @@ def main() -> int:
     except CommandError as error:
         sys.exit(str(error))
     results = {"format_version": FORMAT_VERSION, **machine.describe(), **found}
-    (args.out / "host-time.json").write_text(json.dumps(results, indent=1) + "\n")
+    (out / "host-time.json").write_text(json.dumps(results, indent=1) + "\n")
     return 0
 
 

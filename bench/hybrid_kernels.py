@@ -1,6 +1,5 @@
 """Time our GQA and delta-net kernels against their peers, at Qwen's shapes and Kimi's drafter's."""
 
-import argparse
 import json
 import statistics
 import sys
@@ -85,16 +84,12 @@ def _prefill(tokens: int) -> dict[str, float]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
-    args = parser.parse_args()
-    machine.require_gpu()
-    args.out.mkdir(parents=True, exist_ok=True)
+    out = machine.begin_on_gpu(__doc__)
     results = {"format_version": FORMAT_VERSION, **machine.describe()}
     parts = {"gqa": _gqa, "delta": _delta, "delta_prefill": lambda: [*map(_prefill, _PREFILLS)]}
     for name, measure in parts.items():
         results[name] = measure()
-        (args.out / "hybrid-kernels.json").write_text(json.dumps(results, indent=1) + "\n")
+        (out / "hybrid-kernels.json").write_text(json.dumps(results, indent=1) + "\n")
     return 0
 
 

@@ -1,6 +1,5 @@
 """Time the search for copied branches in one request of Kimi's whole context."""
 
-import argparse
 import functools
 import json
 import sys
@@ -42,15 +41,11 @@ def _times(period: int, where: str = "cuda") -> dict[str, float]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
-    args = parser.parse_args()
-    machine.require_gpu()
-    args.out.mkdir(parents=True, exist_ok=True)
+    out = machine.begin_on_gpu(__doc__)
     torch.manual_seed(0)
     rows = {text: _times(period) for text, period in _PERIODS.items()}
     results = {"format_version": FORMAT_VERSION, **machine.describe(), "tokens": TOKENS}
-    (args.out / "match.json").write_text(json.dumps({**results, "us": rows}, indent=1) + "\n")
+    (out / "match.json").write_text(json.dumps({**results, "us": rows}, indent=1) + "\n")
     for text, times in rows.items():
         print(f"{text}:", "; ".join(f"{name} {us:.1f} us" for name, us in times.items()))
     return 0

@@ -1,6 +1,5 @@
 """Time the verify kernel with and without the log-sum-exps by which shards are merged."""
 
-import argparse
 import functools
 import json
 import statistics
@@ -29,16 +28,12 @@ def _times(problem: Problem) -> dict[str, float]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
-    args = parser.parse_args()
-    machine.require_gpu()
-    args.out.mkdir(parents=True, exist_ok=True)
+    out = machine.begin_on_gpu(__doc__)
     rows = [{**asdict(shape), **_times(Problem(shape))} for shape in GRID]
     ratios = [row["us_with_lse"] / row["us"] for row in rows]
     cost = {"geometric_mean": statistics.geometric_mean(ratios), "most": max(ratios)}
     results = {"format_version": FORMAT_VERSION, **machine.describe(), "rows": rows, "cost": cost}
-    (args.out / "shards.json").write_text(json.dumps(results, indent=1) + "\n")
+    (out / "shards.json").write_text(json.dumps(results, indent=1) + "\n")
     print(
         f"With them it takes {cost['geometric_mean']:.3f}x as long, and at most {max(ratios):.3f}x"
     )

@@ -1,8 +1,10 @@
-"""What a result was measured on."""
+"""The machine that a benchmark needs, and what a result was measured on."""
 
+import argparse
 import os
 import sys
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +17,16 @@ _PACKAGES = ("sglang-ddtree", "sglang", "sglang-kernel", "flashinfer-python", "t
 def require_gpu() -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA GPU, and torch sees none.")
+
+
+def begin_on_gpu(description: str | None) -> Path:
+    """Starts a benchmark whose only flag is `--out`, and returns that folder."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
+    out: Path = parser.parse_args().out
+    require_gpu()
+    out.mkdir(parents=True, exist_ok=True)
+    return out
 
 
 def _version(package: str) -> str | None:
