@@ -80,7 +80,8 @@ struct Windows {
 };
 
 // A thread has one channel. It shifts oldest first, so it reads no place that it has written.
-__global__ void __launch_bounds__(kThreads) ddtree_delta_shift(Paths paths, Windows w) {
+// Without the bound of one block, sm_100's compiler spills to stay at 32 registers.
+__global__ void __launch_bounds__(kThreads, 1) ddtree_delta_shift(Paths paths, Windows w) {
   const int tiles = ceil_div(w.channels, kThreads), request = blockIdx.y,
             layer = blockIdx.x / tiles;
   const int channel = blockIdx.x % tiles * kThreads + threadIdx.x;
