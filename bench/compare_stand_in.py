@@ -3,7 +3,6 @@
 Its routing is random and its acceptance simulated, so the servers' answers cannot agree.
 """
 
-import argparse
 import os
 import sys
 import tempfile
@@ -42,10 +41,7 @@ def _with_stock_drafting_on_triton(config: Path, arch: int | None) -> list[setup
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
-    args = parser.parse_args()
-    machine.require_gpu()
+    out = machine.begin_on_gpu(__doc__.partition("\n")[0])
     card = f"{torch.cuda.get_device_name()}, on sm_120's paths", 120
     with tempfile.TemporaryDirectory() as folder:
         settings, environment = stand_in.configure(
@@ -57,8 +53,8 @@ def main() -> int:
             mock.patch("sglang_ddtree.launch.gpus.first_gpu", lambda: card),
             mock.patch.object(setups, "derive", _with_stock_drafting_on_triton),
         ):
-            cli.main(["compare", str(config), "--quick", "--out", str(args.out)])
-    return 0 if (args.out / "compare.json").exists() else 1
+            cli.main(["compare", str(config), "--quick", "--out", str(out)])
+    return 0 if (out / "compare.json").exists() else 1
 
 
 if __name__ == "__main__":

@@ -160,6 +160,12 @@ def _memory(memory: Results) -> str:
     )
 
 
+def _kernels(results: Results) -> str:
+    names = results["contenders"]
+    rows = (kernel_report.table_row(row, names) for row in results["rows"])
+    return "\n".join([kernel_report.table_header(names), *rows, ""])
+
+
 def _features() -> str:
     rows = (
         [
@@ -181,6 +187,8 @@ _TABLES = timing_tables.TABLES | {
     "heads": ("heads", _heads),
     "sizing": ("sizing", _sizing),
     "replay": ("replay", _replay),
+    "kernels": ("kernels", _kernels),
+    "budgets": ("budgets", lambda results: budget_report.markdown(results).partition("\n\n")[2]),
     "compare": ("compare", lambda results: report.markdown(results) + "\n"),
 }
 
@@ -189,12 +197,6 @@ def tables(results: dict[str, Results]) -> dict[str, str]:
     """Each generated block's text by its name, for the results that exist."""
     made = {name: make(results[file]) for name, (file, make) in _TABLES.items() if file in results}
     made["features"] = _features()
-    if kernels := results.get("kernels"):
-        names = kernels["contenders"]
-        rows = (kernel_report.table_row(row, names) for row in kernels["rows"])
-        made["kernels"] = "\n".join([kernel_report.table_header(names), *rows, ""])
-    if budgets := results.get("budgets"):
-        made["budgets"] = budget_report.markdown(budgets).partition("\n\n")[2]
     rehearsals = {
         found["versions"]["sglang"]: found["figures"]
         for name, found in results.items()

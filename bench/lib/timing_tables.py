@@ -8,9 +8,9 @@ from sglang_ddtree.measure.gqa_problem import KIMIS_DRAFTER, QWEN3_6, QWEN3_8B
 _HEADS = {QWEN3_6: "Qwen3.6-35B-A3B", QWEN3_8B: "Qwen3-8B", KIMIS_DRAFTER: "Kimi's drafter"}
 
 
-def _times(ours: float, *peers: float) -> list[str]:
-    """And our speed against the best of the peers."""
-    return [*(f"{time:,.1f}" for time in (ours, *peers)), f"{min(peers) / ours:.2f}x"]
+def _times(ours: float, peer: float) -> list[str]:
+    """Both times, and our speed against the peer's."""
+    return [f"{ours:,.1f}", f"{peer:,.1f}", f"{peer / ours:.2f}x"]
 
 
 def _mean(speed: Results, columns: int) -> list[str]:

@@ -15,7 +15,7 @@ struct Kernel {
   void (*function)(Params);
   int threads, shared_bytes;
 
-  // With the same split of L1 and shared memory, one can start beside the other.
+  // Both take the same split of L1 and shared memory, so an SM need not change it between them.
   void launch(int blocks, int64_t stream, const Params& p) const {
     check(
         cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
