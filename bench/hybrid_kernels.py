@@ -13,7 +13,7 @@ import torch
 
 from bench.lib import machine
 from sglang_ddtree.measure.delta_problem import DELTA_GRID, DeltaNet, DeltaProblem, DeltaSizes
-from sglang_ddtree.measure.gqa_problem import GQA_GRID, GqaProblem
+from sglang_ddtree.measure.gqa_problem import GQA_GRID, KIMIS_DRAFTER, GqaProblem, GqaShape
 from sglang_ddtree.measure.timing import Roofline, microseconds_each
 from sglang_ddtree.ops import delta
 from sglang_ddtree.ops.delta_reference import Paths
@@ -21,6 +21,7 @@ from sglang_ddtree.ops.delta_reference import Paths
 FORMAT_VERSION = 1
 _PREFILLS = 64, 512, 4096
 _CHUNK = 64
+_BLOCK, _BLOCK_PREFIXES, _TRITON_SPLITS = 8, (32_768, 131_072), 32
 
 
 def _show(label: str, found: dict[str, dict[str, float]]) -> None:
@@ -40,6 +41,39 @@ def _gqa() -> dict[str, Any]:
     speed = {"geometric_mean": statistics.geometric_mean(speeds), "least": min(speeds)}
     print("{geometric_mean:.2f}x fa2, and at least {least:.2f}x".format_map(speed))
     return {"roofline": asdict(roofline), "rows": rows, "speed": speed}
+
+
+def _drafter(prefix: int) -> dict[str, Any]:
+    """A block whose nodes all see each other, beside both of SGLang's Triton kernels.
+
+    Its backend takes the extend kernel. The decode kernel splits the keys, and serves if the nodes
+    pass as more heads.
+    """
+    from sglang.kernels.ops.attention.decode_attention import decode_attention_fwd
+    from sglang.kernels.ops.attention.extend_attention import extend_attention_fwd
+
+    problem = GqaProblem(shape := GqaShape(*KIMIS_DRAFTER, _BLOCK, prefix))
+    problem.mask.fill_(True)
+    q, slots, ints = problem.q[0], problem.slots[0].long(), problem.slots.new_tensor
+    out, as_heads = torch.empty_like(q), (1, -1, shape.dim)
+    chain = ints([0, _BLOCK]), ints([0, prefix]), slots[:prefix], None, False, None, _BLOCK
+    partial = q.new_empty(1, _BLOCK * shape.heads, _TRITON_SPLITS, shape.dim, dtype=torch.float32)
+    keys, scratch = (ints([0, len(slots)]), slots), (partial, partial[..., 0].clone())
+    splits = ints([_TRITON_SPLITS]), _TRITON_SPLITS, shape.dim**-0.5
+
+    def extend(pools: torch.Tensor) -> torch.Tensor:
+        extend_attention_fwd(q, *pools[:, prefix:], out, *pools, *chain, 1.0, 1.0)
+        return out
+
+    def decode(pools: torch.Tensor) -> torch.Tensor:
+        given = q.view(as_heads), *pools, out.view(as_heads), *keys, *scratch, *splits
+        decode_attention_fwd(*given, 1.0, 1.0)
+        return out
+
+    kernels = {"ddtree": problem.ours(), "extend": extend, "decode": decode}
+    found = {name: problem.measure(kernel) for name, kernel in kernels.items()}
+    _show(f"a drafter's block at {prefix}", found)
+    return {"prefix": prefix, **found}
 
 
 def _delta() -> list[dict[str, Any]]:
@@ -86,7 +120,12 @@ def _prefill(tokens: int) -> dict[str, float]:
 def main() -> int:
     out = machine.begin_on_gpu(__doc__)
     results = {"format_version": FORMAT_VERSION, **machine.describe()}
-    parts = {"gqa": _gqa, "delta": _delta, "delta_prefill": lambda: [*map(_prefill, _PREFILLS)]}
+    parts = {
+        "gqa": _gqa,
+        "drafter": lambda: [*map(_drafter, _BLOCK_PREFIXES)],
+        "delta": _delta,
+        "delta_prefill": lambda: [*map(_prefill, _PREFILLS)],
+    }
     for name, measure in parts.items():
         results[name] = measure()
         (out / "hybrid-kernels.json").write_text(json.dumps(results, indent=1) + "\n")

@@ -28,7 +28,7 @@ _FLAGS = ["--speculative-algorithm", "DFLASH", "--max-running-requests", "1"]
 class _Model:
     shape: stand_in.Model
     file: str
-    contexts: dict[str, tuple[int, int]]  # tokens of the prompt, and of the answer that is timed
+    contexts: dict[str, tuple[int, int]]  # tokens of the prompt, and steps that are timed
     ours: str
     least_layers: int
     flags: tuple[str, ...] = ()
@@ -64,10 +64,14 @@ class _Client:
         reply = self._server.call("/generate", {"input_ids": prompt, "sampling_params": sampling})
         return (time.perf_counter() - started) * 1e3, reply["meta_info"]
 
-    def step_ms(self, context: int, tokens: int) -> float:
-        """The difference between a long and a short answer to one cached prompt."""
+    def step_ms(self, context: int, steps: int) -> float:
+        """The difference between a long and a short answer to one cached prompt.
+
+        Random weights repeat themselves, so a server that copies needs more tokens for these steps.
+        """
         prompt = self.fresh_tokens(context)
-        self.generate(prompt, _FEW_TOKENS)
+        _, first = self.generate(prompt, steps)
+        tokens = steps * round(steps / first["spec_verify_ct"])
         times = []
         for _ in range(_REPEATS):
             short_ms, short = self.generate(prompt, _FEW_TOKENS)
