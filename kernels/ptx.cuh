@@ -45,6 +45,16 @@ __device__ __forceinline__ void copy_async(void* target, const void* source, boo
       : "memory");
 }
 
+// The same for bytes that are read only once, which L2 then gives up first.
+__device__ __forceinline__ void stream_async(void* target, const void* source) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+               :
+               : "r"(shared_address(target)), "l"(source), "l"(policy)
+               : "memory");
+}
+
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }

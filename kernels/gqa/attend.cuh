@@ -40,8 +40,7 @@ __device__ __forceinline__ void attend_slices(const Params& p, const Piece& piec
   for (int first = piece.begin, at = 0; first < piece.end; first += V::kStageKeys) {
     ptx::wait_for_copy_groups<kStages - 2>();
     __syncthreads();
-    loader.start(p, piece, rows.kv_head, first + (kStages - 1) * V::kStageKeys,
-                 memory.stages[at == 0 ? kStages - 1 : at - 1]);
+    Stage<V>& vacant = memory.stages[at == 0 ? kStages - 1 : at - 1];
     Stage<V>& stage = memory.stages[at];
     at = at == kStages - 1 ? 0 : at + 1;
 #pragma unroll 1
@@ -59,6 +58,8 @@ __device__ __forceinline__ void attend_slices(const Params& p, const Piece& piec
       if (__any_sync(ptx::kAllLanes, factors[0] != 1 || factors[1] != 1)) outputs.rescale(factors);
       outputs.add(scores, stage.values, key);
     }
+    // Here the warps have drifted apart, so one's copies start under another's products.
+    loader.start(p, piece, rows.kv_head, first + (kStages - 1) * V::kStageKeys, vacant);
   }
 
   __syncthreads();

@@ -25,11 +25,11 @@ struct Kernel {
   }
 };
 
-// Two of its blocks on one SM would leave another SM idle. Where both would fit, it therefore asks
-// for over half of the SM's shared memory.
+// Two of its blocks on one SM would leave another SM idle. So it asks for over half of the SM's
+// shared memory, which is more than it needs.
 Kernel gate_up() {
   constexpr bool kHas228KB = __CUDA_ARCH_LIST__ == 900 || __CUDA_ARCH_LIST__ / 100 == 10;
-  return {ddtree_experts_gate_up, kGateUpThreads, kHas228KB ? 114 << 10 : sizeof(GateUpMemory)};
+  return {ddtree_experts_gate_up, kGateUpThreads, kHas228KB ? 114 << 10 : 82 << 10};
 }
 
 template <int kRoutes>

@@ -11,7 +11,7 @@
 
 namespace ddtree::moe {
 
-constexpr int kGateUpWarps = 8, kGateUpStages = 4;
+constexpr int kGateUpWarps = 8, kGateUpStages = 2;
 constexpr int kGateUpThreads = kGateUpWarps * ptx::kWarpSize;
 constexpr int kLeastShare = 4;  // groups
 
@@ -127,13 +127,15 @@ __global__ void __launch_bounds__(kGateUpThreads, 2)
   extern __shared__ uint4 shared[];
   auto& [rings, jobs] = ptx::shared_ref<GateUpMemory>(shared);
   ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
   jobs.find<kGateUpThreads>(p);
 
   const Share share(p, jobs);
   GateUpStream(p.gate_up, {p.x, p.top_k}, jobs, share.course(), rings[threadIdx.x / ptx::kWarpSize])
       .run(
           [&](int job, bool is_whole, const Product<2>& sums) { share.keep(job, is_whole, sums); });
+  // Any sooner, the next kernel's waiting blocks would hold up the shared expert's stream.
+  ptx::let_next_kernel_start();
+  if (threadIdx.x < min(jobs.count(), kJobsAhead)) p.down.prefetch(jobs[threadIdx.x].expert);
   share.finish_shared_jobs();
 }
 

@@ -11,6 +11,7 @@ namespace ddtree::moe {
 // A route is one of a token's choices, numbered token * top_k + choice.
 constexpr int kMaxRoutes = 320;
 constexpr int kJobRoutes = 8;      // an MMA's columns
+constexpr int kJobsAhead = 4;      // whose down projections are prefetched
 constexpr int kChunkColumns = 64;  // outputs whose weights for 16 inputs are one load of a warp
 
 // One projection of all experts, as Marlin repacks it.
@@ -18,6 +19,17 @@ struct Projection {
   const uint4* words;   // [experts, inputs / 16, outputs / 64, 32 lanes]
   const uint4* scales;  // [experts, inputs / 32, outputs / 64, 8 rows of an MMA]
   int groups, chunks;   // a group is 32 inputs, which share a scale
+
+  // One thread of each block calls it, and together they bring an expert into L2.
+  __device__ __forceinline__ void prefetch(int expert) const {
+    const auto share = [&](const uint4* of_all, int each) {
+      const int most = ceil_div(each, 8 * gridDim.x) * 8, first = blockIdx.x * most;  // whole lines
+      const uint4* own = of_all + int64_t{expert} * each + first;
+      if (first < each) ptx::prefetch_run(own, min(most, each - first));
+    };
+    share(words, 2 * groups * chunks * ptx::kWarpSize);
+    share(scales, groups * chunks * 8);
+  }
 };
 
 // A job's values in one chunk. Each holds an output's gate and up, and those of eight further.

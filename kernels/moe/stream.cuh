@@ -87,10 +87,9 @@ class Stream {
 #pragma unroll
       for (int at = 0; at < 2 * kChunks; ++at) {
         const int chunks = at / 2 * chunks_apart() + at % 2 * weights_.chunks;
-        ptx::copy_async(into.words[at / 2][at % 2] + lane(), words_ + chunks * ptx::kWarpSize,
-                        false);
+        ptx::stream_async(into.words[at / 2][at % 2] + lane(), words_ + chunks * ptx::kWarpSize);
       }
-      if (lane() < 8 * kChunks) ptx::copy_async(into.scales + lane(), scales_, false);
+      if (lane() < 8 * kChunks) ptx::stream_async(into.scales + lane(), scales_);
       ptx::copy_async(into.inputs + lane(), input_, has_no_route_);
       words_ += 2 * weights_.chunks * ptx::kWarpSize;
       scales_ += weights_.chunks * 8;

@@ -321,7 +321,7 @@ SETUPS = {
     ),
     "kda": _hybrid(
         "demo-ddtree",
-        "",
+        "--dtype bfloat16" * ON_GPU,  # its config names none
         write_model=models.write_kimi_linear,
         write_drafter=functools.partial(models.write_qwen3_drafter, target_layers=4),
     ),

@@ -56,6 +56,8 @@ inline void copy_async(void* target, const void* source, bool is_padding) {
   simulation::block.in_flight.push_back([=] { std::memcpy(target, source, sizeof(uint4)); });
 }
 
+inline void stream_async(void* target, const void* source) { copy_async(target, source, false); }
+
 inline void wait_for_copies() {
   int landed = 0;
   simulation::block.in_flight.push_back([&] { landed = 1; });
