@@ -40,6 +40,7 @@ def dspark_rows(args: Any) -> int | None:
 
 def obstacle(args: Any, target: "ModelConfig") -> tuple[str, str] | None:
     """What is wrong with the drafter, and the remedy."""
+    import torch
     from sglang.srt.speculative.dflash_utils import parse_dflash_draft_config
 
     named, config = f"the drafter {args.speculative_draft_model_path}", _config(args)
@@ -58,6 +59,10 @@ def obstacle(args: Any, target: "ModelConfig") -> tuple[str, str] | None:
             f"{named}, which does not fit the target: {misfit}",
             "Use one that was trained for this model",
         )
+    stored = config.get_text_config().dtype or config.dtype
+    own = torch.bfloat16 if stored == torch.bfloat16 else torch.float16
+    if args.dtype == "auto" and own != target.dtype:  # SGLang chooses for each model alone
+        return f"{named}, which is in {own} beside a target in {target.dtype}", "Set --dtype"
     return None
 
 

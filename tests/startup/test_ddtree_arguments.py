@@ -94,6 +94,18 @@ def test_a_drafter_for_another_target_is_refused(resolve, tmp_path, changes, cau
         resolve(f"{DDTREE} --speculative-draft-model-path {tmp_path}")
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", None])
+def test_a_drafter_in_another_dtype_is_refused_until_one_is_set(resolve, tmp_path, dtype):
+    config = json.loads((DRAFTER / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({**config, "dtype": dtype}))
+    flags = f"{DDTREE} --speculative-draft-model-path {tmp_path}"
+    with pytest.raises(
+        UnsupportedError, match="float16 beside a target in torch.bfloat16.*--dtype"
+    ):
+        resolve(flags)
+    assert resolve(f"{flags} --dtype bfloat16").dtype == "bfloat16"
+
+
 def _resolve_target(resolve, folder, config, architecture, flags=""):
     shutil.copytree(paths.MODELS / "target", folder, dirs_exist_ok=True)
     config(architectures=[architecture]).save_pretrained(folder)
