@@ -12,7 +12,7 @@ from sglang_ddtree.settings.features import FEATURES, flag_of
 from sglang_ddtree.settings.ladder import AUTO
 from sglang_ddtree.settings.refusals import Part
 
-# The servers of the headline's run, by the names that docs/load.md gives them in its command.
+# The servers, by the names that docs/load.md gives them in its commands.
 _OURS, _FULL_DRAFTER = "ddtree", "full drafter"
 _STOCK = {
     "flashinfer": "Stock `flashinfer`",
@@ -25,7 +25,7 @@ _NOT_RUN = "no result yet"
 
 def _by_context(serving: Results, server: str, width: int | None = None) -> dict[int, Results]:
     own = (row for row in serving["rows"] if (row["server"], row["width"]) == (server, width))
-    return {row["context"]: row for row in own}
+    return {row["context"]: row for row in sorted(own, key=lambda row: row["context"])}
 
 
 def _headline(serving: Results) -> str:
@@ -182,7 +182,7 @@ def _features() -> str:
 
 _TABLES = timing_tables.TABLES | {
     "headline": ("serving", _headline),
-    "drafter-steps": ("serving", _drafter_steps),
+    "drafter-steps": ("drafter-layouts", _drafter_steps),
     "calibration": ("calibration", _calibration),
     "heads": ("heads", _heads),
     "sizing": ("sizing", _sizing),
@@ -197,11 +197,10 @@ def tables(results: dict[str, Results]) -> dict[str, str]:
     """Each generated block's text by its name, for the results that exist."""
     made = {name: make(results[file]) for name, (file, make) in _TABLES.items() if file in results}
     made["features"] = _features()
-    rehearsals = {
-        found["versions"]["sglang"]: found["figures"]
-        for name, found in results.items()
-        if name.startswith("rehearsal")
-    }
+    rehearsals: dict[str, Results] = {}
+    for name, found in results.items():
+        if name.startswith("rehearsal"):  # a release may have a file for each card
+            rehearsals.setdefault(found["versions"]["sglang"], {}).update(found["figures"])
     if rehearsals:
         oldest = next(iter(rehearsals.values()))
         made |= {"rehearsal": _rehearsal(rehearsals), "prefill": _prefill(oldest)}

@@ -43,6 +43,30 @@ def _gqa(results: Results) -> str:
     return table(header, [*rows, _mean(results["gqa"]["speed"], len(header))])
 
 
+def _drafter_block(results: Results) -> str:
+    rows = (
+        [context(row["prefix"]), f"{extend:,.1f}", f"{decode:,.1f}", f"{ours:.1f}", f"{share:.2f}x"]
+        for row in results["drafter"]
+        for ours, extend, decode in [[row[name]["us"] for name in ("ddtree", "extend", "decode")]]
+        for share in [ours / min(extend, decode)]
+    )
+    return table(["Context", "Triton's extend", "Its decode", "Ours", "Of the better's time"], rows)
+
+
+def _steps(results: Results) -> str:
+    ours, *stock = (by_backend := results["milliseconds"]).values()
+    header = "Milliseconds", "DDTREE", *(f"DFLASH on `{name}`" for name in [*by_backend][1:])
+    rows = (
+        [
+            name.capitalize(),
+            *(f"{own[name]:.1f}" for own in (ours, *stock)),
+            f"{min(own[name] for own in stock) / ours[name]:.2f}x",
+        ]
+        for name in ours
+    )
+    return table([*header, "Against the best stock"], rows)
+
+
 def _delta(results: Results) -> str:
     trees = (
         [f"A tree of {row['nodes']}", *_times(row["ddtree"]["us"], row["sglang"]["us"])]
@@ -87,6 +111,8 @@ def _shards(results: Results) -> str:
 TABLES: dict[str, tuple[str, Callable[[Results], str]]] = {
     "experts": ("experts", _experts),
     "gqa": ("hybrid-kernels", _gqa),
+    "drafter-block": ("hybrid-kernels", _drafter_block),
+    "qwen-steps": ("steps-qwen", _steps),
     "delta": ("hybrid-kernels", _delta),
     "match": ("match", _match),
     "host-time": ("host-time", _host_time),

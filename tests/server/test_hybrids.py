@@ -34,6 +34,16 @@ def request_for(served, prompt, count, depth=8, **custom):
     return prompt, {**GREEDY, "max_new_tokens": count, "custom_params": custom}
 
 
+def prompt_without_near_ties(served, length, count):
+    """On a GPU, rounding at a near-tie would take the answer off the path that is dictated."""
+
+    def least_lead(prompt):
+        answer = _answer(served.model, tuple(prompt), count)
+        return float(-models.logits_for(served.model, prompt, answer).topk(2).values.diff().max())
+
+    return max((prompt_of(length, 400 + at) for at in range(24 if ON_GPU else 1)), key=least_lead)
+
+
 def ask(served, *requests):
     replies = generate(served, requests)
     for (prompt, _), reply in zip(requests, replies, strict=True):
@@ -67,7 +77,7 @@ def test_the_servers_own_trees_and_widths(served):
 @pytest.mark.parametrize("width", [1, 17])
 def test_a_cached_prefix_that_ends_inside_an_accepted_run(served, width):
     assert_no_slot_is_lost(served)
-    prompt = prompt_of(50, 400)
+    prompt = prompt_without_near_ties(served, 50, 16)
     (first,) = ask(served, request_for(served, prompt, 30, widths=[width]))
     assert (INTERVAL - len(prompt) + 1 in steps_of(first)) == (width == 1)
     (second,) = ask(served, request_for(served, prompt + first.tokens[:20], 10))
