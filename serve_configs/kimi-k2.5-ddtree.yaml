@@ -1,5 +1,5 @@
 # Kimi K2.5 on 8x RTX PRO 6000, with DDTREE.
-# It has not run on that hardware. Estimated KV capacity: 110k to 195k tokens, at 73,344 B each
+# It has not run on that hardware. Estimated KV capacity: 100k to 190k tokens, at 73,344 B each
 # with the drafter's six layers, beside about 1.4 GB of its weights on every card.
 model-path: moonshotai/Kimi-K2.5
 trust-remote-code: true  # for its tokenizer and image processor

@@ -1,5 +1,5 @@
 # Kimi K2.5 on 8x RTX PRO 6000, with DDTREE and fp8 KV, for 256k tokens.
-# It has not run on that hardware. Estimated KV capacity: 325k to 445k tokens, at 36,672 B each
+# It has not run on that hardware. Estimated KV capacity: 315k to 435k tokens, at 36,672 B each
 # with the drafter's six layers, beside about 1.4 GB of its weights on every card.
 model-path: moonshotai/Kimi-K2.5
 trust-remote-code: true  # for its tokenizer and image processor

@@ -64,7 +64,7 @@ def plot_contexts(serving: Results, path: Path) -> None:
             label=f"stock {name}" if name in _STOCK else "DDTREE",
         )
     axes.set(xlabel="context, tokens", ylabel="tok/s, one user", ylim=(0, None))
-    axes.set_title(f"Kimi rank stand-in, simulated acceptance, on an {serving['gpu']}")
+    axes.set_title(f"Kimi rank stand-in, simulated acceptance\n{serving['gpu']}", size="medium")
     axes.legend(fontsize="small", loc="lower left")
     figure.savefig(path, dpi=90)
 
