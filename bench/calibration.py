@@ -23,6 +23,7 @@ FORMAT_VERSION = 1
 ENOUGH_NODES = 400  # in a tenth, for a standard error of at most 0.025 if they were independent
 _AT_ONCE = 8
 _MORE_PROMPTS = 256
+_DRAWS = 200
 _TEACHING_SHARE = 1 / 8  # of the answers, or the first `_AT_ONCE`: they are not counted
 
 
@@ -47,6 +48,23 @@ def tenths(answers: list[list[dict[str, Any]]]) -> list[dict[str, float]]:
     return rows
 
 
+def widest_gaps_by_chance(answers: list[list[dict[str, Any]]]) -> np.ndarray:
+    """The widest gap in each of many draws that accept every node with just its predicted chance.
+
+    A perfect predictor would show these, so they tell how much of a gap is the sample's noise.
+    """
+    rng, gaps, counts = np.random.default_rng(0), np.zeros((10, _DRAWS)), np.zeros(10)
+    for step in (step for steps in answers for step in steps):
+        chances, accepted = step["probabilities"], [np.ones(_DRAWS, dtype=bool)]
+        for chance, parent in zip(chances[1:], step["parents"][1:], strict=True):
+            accepted.append(accepted[parent] & (rng.random(_DRAWS) * chances[parent] < chance))
+            tenth = min(int(10 * chance), 9)
+            gaps[tenth] += accepted[-1] - chance
+            counts[tenth] += 1
+    is_full = counts >= ENOUGH_NODES
+    return abs(gaps[is_full] / counts[is_full, None]).max(axis=0, initial=0)
+
+
 def _more_prompts() -> list[str]:
     """Held out like the bundled ones, from this interpreter's standard library."""
     tokenizer = checkpoints.load_tokenizer(paths.MODELS)
@@ -69,7 +87,9 @@ def _measure(
     for row in rows:
         print("{nodes:7d} nodes: {predicted:.3f} predicted, {seen:.3f} seen".format_map(row))
     print(f"At temperature {temperature:g}, the widest gap is {max(gaps, default=0):.3f}")
-    return {"temperature": temperature, "answers": len(answers), "tenths": rows}
+    by_chance = np.percentile(widest_gaps_by_chance(counted), [5, 50, 95]).tolist()
+    found = {"tenths": rows, "widest_gap_by_chance": by_chance}
+    return {"temperature": temperature, "answers": len(answers), **found}
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -101,7 +101,8 @@ def _calibration(results: Results) -> str:
         gap, error = max((abs(own["predicted"] - own["seen"]), own["error"]) for own in full)
         nodes = sum(tenth["nodes"] for tenth in run["tenths"])
         figures = f"{nodes:,}", len(full), f"{gap:.3f}", f"{error:.3f}"
-        rows.append([run["answers"], run["temperature"], *figures])
+        by_chance = "{1:.3f} ({0:.3f} to {2:.3f})".format(*run["widest_gap_by_chance"])
+        rows.append([run["answers"], run["temperature"], *figures, by_chance])
     header = [
         "Answers",
         "Temperature",
@@ -109,6 +110,7 @@ def _calibration(results: Results) -> str:
         f"Tenths with {results['enough_nodes']} or more",
         "Widest gap",
         "Its standard error",
+        "A perfect predictor's",
     ]
     return table(header, rows)
 

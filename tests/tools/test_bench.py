@@ -3,11 +3,12 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from bench import budgets
+from bench import budgets, calibration, steps
 from bench.lib import budget_report, kernel_report, tree_kernels
 from tests.support import simulation
 
@@ -58,6 +59,26 @@ def test_the_tree_benchmark_runs_every_part_and_checks_the_kernels(monkeypatch):
     assert [row["accurate"] for row in rows] == [True, False]
     right, wrong = kernel_report.markdown({**RESULTS, "tree_rows": rows}).splitlines()[-2:]
     assert right == "| 2 | 16 | 300 |" + " 8.0 |" * 7 and "WRONG" in wrong
+
+
+@pytest.mark.parametrize(("parents", "independent"), [([-1, 0, 0, 0, 0], 4), ([-1, 0, 1, 2, 3], 1)])
+def test_a_perfect_predictors_gap_is_the_noise_of_its_independent_nodes(parents, independent):
+    """The nodes of a chain of equal chances stand or fall together."""
+    answers = [[{"parents": parents, "probabilities": [1, 0.5, 0.5, 0.5, 0.5]}] * 100]
+    gaps = calibration.widest_gaps_by_chance(answers)
+    assert (gaps**2).mean() ** 0.5 == pytest.approx(0.5 / (100 * independent) ** 0.5, rel=0.15)
+
+
+@pytest.mark.parametrize("each", [1, 16])
+def test_as_many_steps_are_timed_however_much_a_step_accepts(each):
+    taken = []
+
+    def call(route, body):
+        taken.append(-(-body["sampling_params"]["max_new_tokens"] // each))
+        return {"meta_info": {"spec_verify_ct": taken[-1]}}
+
+    steps._Client(SimpleNamespace(call=call)).step_ms(32, 48)
+    assert taken[-1] - taken[-2] == 48
 
 
 def test_budgets_are_reported_as_multiples_of_the_chain(tmp_path):
