@@ -121,7 +121,8 @@ class Share {
   int chunks_, team_, chunk_, each_, count_;
 };
 
-__global__ void __launch_bounds__(kGateUpThreads, 2)
+// Half of an SM's registers stay free for other kernels, but from sm_100 on that would spill.
+__global__ void __launch_bounds__(kGateUpThreads, __CUDA_ARCH_LIST__ >= 1000 ? 1 : 2)
     ddtree_experts_gate_up(const __grid_constant__ Params p) {
   static_assert(sizeof(GateUpMemory) <= ptx::kSharedLimit);
   extern __shared__ uint4 shared[];
