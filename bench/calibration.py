@@ -27,6 +27,10 @@ _DRAWS = 200
 _TEACHING_SHARE = 1 / 8  # of the answers, or the first `_AT_ONCE`: they are not counted
 
 
+def _tenth_of(chance: float) -> int:
+    return min(int(10 * chance), 9)
+
+
 def tenths(answers: list[list[dict[str, Any]]]) -> list[dict[str, float]]:
     """Each tenth of the scale's nodes, their mean prediction, and the share that was accepted.
 
@@ -39,7 +43,7 @@ def tenths(answers: list[list[dict[str, Any]]]) -> list[dict[str, float]]:
         for node, chance in enumerate(step["probabilities"][1:], 1)
     ]
     owners, predicted, seen = map(np.array, zip(*nodes, strict=True))
-    bins, rows = np.minimum(10 * predicted, 9).astype(int), []
+    bins, rows = np.array([*map(_tenth_of, predicted)]), []
     for own in (bins == tenth for tenth in np.unique(bins)):
         gaps, count = (seen - predicted)[own], int(own.sum())
         error = np.linalg.norm(np.bincount(owners[own], gaps - gaps.mean())) / count
@@ -58,7 +62,7 @@ def widest_gaps_by_chance(answers: list[list[dict[str, Any]]]) -> np.ndarray:
         chances, accepted = step["probabilities"], [np.ones(_DRAWS, dtype=bool)]
         for chance, parent in zip(chances[1:], step["parents"][1:], strict=True):
             accepted.append(accepted[parent] & (rng.random(_DRAWS) * chances[parent] < chance))
-            tenth = min(int(10 * chance), 9)
+            tenth = _tenth_of(chance)
             gaps[tenth] += accepted[-1] - chance
             counts[tenth] += 1
     is_full = counts >= ENOUGH_NODES

@@ -44,12 +44,11 @@ def _gqa(results: Results) -> str:
 
 
 def _drafter_block(results: Results) -> str:
-    rows = (
-        [context(row["prefix"]), f"{extend:,.1f}", f"{decode:,.1f}", f"{ours:.1f}", f"{share:.2f}x"]
-        for row in results["drafter"]
-        for ours, extend, decode in [[row[name]["us"] for name in ("ddtree", "extend", "decode")]]
-        for share in [ours / min(extend, decode)]
-    )
+    rows = []
+    for row in results["drafter"]:
+        *peers, ours = (row[name]["us"] for name in ("extend", "decode", "ddtree"))
+        times = (f"{us:,.1f}" for us in (*peers, ours))
+        rows.append([context(row["prefix"]), *times, f"{ours / min(peers):.2f}x"])
     return table(["Context", "Triton's extend", "Its decode", "Ours", "Of the better's time"], rows)
 
 
