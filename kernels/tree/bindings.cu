@@ -6,6 +6,7 @@
 #include "accept.cuh"
 #include "expand.cuh"
 #include "graft.cuh"
+#include "learn.cuh"
 #include "move.cuh"
 #include "select.cuh"
 #include "size.cuh"
@@ -119,12 +120,14 @@ void graft_tree(TensorView texts, TensorView rows, TensorView ends, TensorView h
   launch_grid(ddtree_graft, dim3(tokens.size(0)), kThreads, stream, p);
 }
 
-void learn_chances(TensorView tokens, TensorView parents, TensorView depths, TensorView promises,
-                   TensorView path, TensorView emitted, TensorView counts, int64_t stream) {
+void learn_chances(TensorView tokens, TensorView parents, TensorView depths, TensorView mask,
+                   TensorView promises, TensorView path, TensorView emitted, TensorView counts,
+                   int64_t stream) {
   LearnParams p;
   p.tokens = data<int64_t>(tokens);
   p.parents = data<int64_t>(parents);
   p.depths = data<int64_t>(depths);
+  p.mask = data<uint8_t>(mask);
   p.promises = data<Promise>(promises);
   p.path = data<int64_t>(path);
   p.emitted = data<int64_t>(emitted);

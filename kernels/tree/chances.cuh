@@ -3,7 +3,7 @@
 // A node has a prior, and falls in a cell by its features. A cell counts its nodes, the
 // acceptances that their priors promised and those that came, and so corrects a prior's odds. Most
 // cells fill slowly, so each starts from its group's correction. What they still get wrong at one
-// level of the scale, that level's own counts correct in turn. The counts are integers, so every
+// level of chance, that level's own counts correct in turn. The counts are integers, so every
 // rank has the same ones in whatever order its threads add.
 #pragma once
 
@@ -13,8 +13,10 @@ namespace ddtree::tree {
 
 constexpr int kHeats = 3, kMatchBins = 9, kDraftBins = 8, kDepthBins = 4;
 constexpr int kGroupCells = 1 + kDraftBins * kDepthBins;  // the first counts for the whole group
-constexpr int kHeatCells = 2 * kMatchBins * 2 * kGroupCells, kLevels = 8;
-constexpr int kCells = kHeats * (kHeatCells + kLevels);  // the levels come last
+constexpr int kHeatCells = 2 * kMatchBins * 2 * kGroupCells, kLevels = 8, kTenths = 10;
+// The counts hold all heats' cells, then their levels, and then their tenths of the scale.
+constexpr int kFirstLevel = kHeats * kHeatCells, kFirstTenth = kFirstLevel + kHeats * kLevels;
+constexpr int kCells = kFirstTenth + kHeats * kTenths;
 constexpr int kOne = 1 << 12;  // an acceptance, in the counts
 // What an empty group, and an empty cell, count as having seen.
 constexpr int kGroupWeight = kOne / 2, kCellWeight = 2 * kOne;
@@ -57,6 +59,11 @@ struct Features {
 struct Promise {
   int cell;  // negative at the root and in filler
   int prior, of_cell;  // its chance before that cell's correction, and after it
+  int of_path;         // the chance of its whole path, as the tree gave it
+
+  __device__ Promise with(float log_prob) const {
+    return {cell, prior, of_cell, int(expf(log_prob) * kOne + 0.5f)};
+  }
 };
 
 __device__ __forceinline__ int group_of(int cell) { return cell - cell % kGroupCells; }
@@ -66,7 +73,7 @@ __device__ __forceinline__ int level_of(const Promise& promise) {
   const int level = (thousandths >= 100) + (thousandths >= 300) + (thousandths >= 500) +
                     (thousandths >= 700) + (thousandths >= 850) + (thousandths >= 950) +
                     (thousandths >= 985);
-  return kHeats * kHeatCells + promise.cell / kHeatCells * kLevels + level;
+  return kFirstLevel + promise.cell / kHeatCells * kLevels + level;
 }
 
 // Seen over promised, of acceptances and of misses.
@@ -90,41 +97,8 @@ __device__ __forceinline__ float chance(const Features& features, const Counts* 
   const Correction of_group = Correction().refined(counts[group_of(cell)], kGroupWeight);
   const float prior = features.prior();
   const float of_cell = of_group.refined(counts[cell], kCellWeight).of(prior);
-  promise = {cell, int(prior * kOne + 0.5f), int(of_cell * kOne + 0.5f)};
+  promise = {cell, int(prior * kOne + 0.5f), int(of_cell * kOne + 0.5f), 0};
   return Correction().refined(counts[level_of(promise)], kCellWeight).of(of_cell);
-}
-
-struct LearnParams {
-  const int64_t *tokens, *parents, *depths;  // [batch, nodes]
-  const Promise* promises;                   // [batch, nodes]
-  const int64_t *path, *emitted;             // [batch, max_length]
-  int batch, nodes, max_length;
-  Counts* counts;  // [kCells]
-};
-
-// One block. The target's pick at a parent judges all of its children, verified or not.
-__global__ void __launch_bounds__(kThreads) ddtree_learn(LearnParams p) {
-  for (int at = threadIdx.x; at < p.batch * p.nodes; at += kThreads) {
-    const Promise promise = p.promises[at];
-    if (promise.cell < 0 || p.depths[at] > p.max_length) continue;
-    const int64_t place = int64_t{at / p.nodes} * p.max_length + p.depths[at] - 1;
-    if (p.path[place] != p.parents[at]) continue;
-    const auto count = [&](int cell, int promised) {
-      atomicAdd(&p.counts[cell].nodes, kOne);
-      atomicAdd(&p.counts[cell].promised, promised);
-      if (p.emitted[place] == p.tokens[at]) atomicAdd(&p.counts[cell].came, kOne);
-    };
-    count(group_of(promise.cell), promise.prior);
-    count(promise.cell, promise.prior);
-    count(level_of(promise), promise.of_cell);
-  }
-  __syncthreads();
-  for (int cell = threadIdx.x; cell < kCells; cell += kThreads) {
-    const Counts counts = p.counts[cell];
-    if (counts.nodes > kMemory) {
-      p.counts[cell] = {counts.nodes / 2, counts.promised / 2, counts.came / 2};
-    }
-  }
 }
 
 }  // namespace ddtree::tree

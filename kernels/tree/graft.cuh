@@ -2,8 +2,8 @@
 // a request.
 #pragma once
 
-#include "chances.cuh"
 #include "match.cuh"
+#include "scale.cuh"
 
 namespace ddtree::tree {
 
@@ -38,6 +38,7 @@ struct Offers {
   int cost[kMaxOffers], path_cost[kMaxOffers], rank[kMaxOffers];
   Promise promise[kMaxOffers];
   Match buckets[kBuckets], branches[kBranches];
+  Scale scale;
 
   __device__ static int first_of(const GraftParams& p, int branch) {
     const int side = min(p.nodes - 1, kSideDepth);
@@ -117,8 +118,9 @@ struct Offers {
     p.tokens[at] = is_filler ? 0 : token[node];
     p.parents[at] = is_filler ? 0 : node ? rank[parent[node]] : -1;
     p.depths[at] = is_filler ? 1 : depth[node];
-    p.log_probs[at] = is_filler ? -INFINITY : -path_cost[node] / kCostUnits;
-    p.promises[at] = is_filler || node == 0 ? Promise{-1, 0, 0} : promise[node];
+    const float log_prob = is_filler ? -INFINITY : scale.log_chance(-path_cost[node] / kCostUnits);
+    p.log_probs[at] = log_prob;
+    p.promises[at] = (is_filler || node == 0 ? Promise{-1} : promise[node]).with(log_prob);
     uint8_t* sees = p.mask + at * p.nodes;
     for (int seen = node; seen >= 0; seen = is_filler && seen ? 0 : parent[seen]) {
       sees[rank[seen]] = 1;
@@ -143,6 +145,7 @@ __global__ void __launch_bounds__(kThreads) ddtree_graft(GraftParams p) {
   });
   __syncthreads();
   if (threadIdx.x < kBranches) offers.merge(p, threadIdx.x);
+  if (threadIdx.x == kThreads - 1) offers.scale.fit(p.counts, p.heats[p.texts.rows[blockIdx.x]]);
   for_each_offer([&](int node) {
     if (node && offers.cost[node] == 0) {
       atomicMax(&offers.longest_below[offers.parent[node]], offers.match[node]);

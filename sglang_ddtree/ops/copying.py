@@ -18,7 +18,7 @@ GREEDY, MILD, HOT = range(3)
 @dataclass(frozen=True)
 class Grafted:
     tree: Tree  # its log-probabilities are those of the target's accepting each node
-    promises: torch.Tensor  # [B, N, 3] int32, for `Copier.learn`
+    promises: torch.Tensor  # [B, N, 4] int32, for `Copier.learn`
 
 
 class Copier:
@@ -47,7 +47,7 @@ class Copier:
             drafted: Contiguous trees, which may hold only their roots.
         """
         tree = allocate_tree(len(rows), nodes, nodes - 1, rows.device)
-        promises = self.counts.new_empty(len(rows), nodes, 3)
+        promises = self.counts.new_empty(len(rows), nodes, 4)
         outputs = *tree.tensors, promises
         if device.has_kernels(rows):
             rows, ends = rows.long().contiguous(), ends.long().contiguous()
@@ -66,7 +66,7 @@ class Copier:
     def learn(self, grafted: Grafted, accepted: Accepted) -> None:
         """From what the target accepted of these trees, or of their first nodes."""
         tree, path = grafted.tree, accepted.path
-        inputs = *tree.tensors[:3], grafted.promises, path, accepted.tokens, self.counts
+        inputs = *tree.tensors[:3], tree.mask, grafted.promises, path, accepted.tokens, self.counts
         if device.has_kernels(path):
             device.launch(path.device, device.TREE, "learn_chances", *inputs)
         else:

@@ -1,5 +1,5 @@
 """The kernels that copy branches and learn their chances, in plain Python: their oracle, and the
-CPU path. The constants are those of kernels/tree/match.cuh, chances.cuh and graft.cuh."""
+CPU path. The constants are those of kernels/tree/match.cuh, chances.cuh, scale.cuh and graft.cuh."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -18,9 +18,13 @@ _DEPTH_EDGES = (2, 3, 8)
 _GROUP_CELLS = 1 + (len(_DRAFT_EDGES) + 1) * (len(_DEPTH_EDGES) + 1)
 _LEVEL_EDGES = (100, 300, 500, 700, 850, 950, 985)  # thousandths
 _HEATS, _HEAT_CELLS = 3, 2 * (len(_MATCH_EDGES) + 1) * 2 * _GROUP_CELLS
-CELLS = _HEATS * (_HEAT_CELLS + len(_LEVEL_EDGES) + 1)
+_TENTHS, _FIRST_TENTH = 10, _HEATS * (_HEAT_CELLS + len(_LEVEL_EDGES) + 1)
+CELLS = _FIRST_TENTH + _HEATS * _TENTHS
 _ONE, _MEMORY, _HIGHEST_CHANCE = 2**12, 2**23, 0.999
 _COST_UNITS, _DEAD = 4096, 2**20
+_TENTH_WEIGHT, _TENTH_MEMORY = 32 * _ONE, 32 * _MEMORY
+_SLACK, _LEAST_GAP = 0.1, 0.01
+_MIDDLES = (np.arange(_TENTHS) + 0.5) / _TENTHS
 _NO_PROMISE = -1, 0, 0
 
 
@@ -109,6 +113,15 @@ def _price(offers: list[_Offer], heat: int, counts: np.ndarray) -> None:
         offer.path_cost = offer.parent.path_cost + cost
 
 
+def _recalibrated(log_products: np.ndarray, heat: int, counts: np.ndarray) -> np.ndarray:
+    """The log-probabilities of paths, from the products of their nodes' chances."""
+    nodes, promised, came = counts[_FIRST_TENTH:].reshape(_HEATS, _TENTHS, 3)[heat].T
+    moves = (came - promised) / (_TENTH_WEIGHT + _SLACK * nodes)
+    gaps = (np.arange(_TENTHS) + 0.5) * _LEAST_GAP
+    knots = np.maximum.accumulate(_MIDDLES - moves - gaps).clip(0, 1 - _TENTHS * _LEAST_GAP) + gaps
+    return np.log(np.interp(np.exp(log_products), [0, *knots, 1], [0, *_MIDDLES, 1]))
+
+
 def graft(
     texts: list[torch.Tensor],
     heats: list[int],
@@ -124,12 +137,13 @@ def graft(
         _price(offers, heat, table)
         kept = sorted((o for o in offers if o.path_cost < _DEAD), key=lambda o: o.path_cost)[:nodes]
         ranks: dict[_Offer | None, int] = {None: -1, **{o: rank for rank, o in enumerate(kept)}}
+        logs = _recalibrated(np.array([-o.path_cost / _COST_UNITS for o in kept]), heat, table)
         tree = [
-            (o.token, ranks[o.parent], o.depth, -o.path_cost / _COST_UNITS, o.promise) for o in kept
+            (o.token, ranks[o.parent], o.depth, log, (*o.promise, round(math.exp(log) * _ONE)))
+            for o, log in zip(kept, logs.tolist(), strict=True)
         ]
-        trees.append(
-            zip(*tree, *[(0, 0, 1, -math.inf, _NO_PROMISE)] * (nodes - len(tree)), strict=True)
-        )
+        filler = 0, 0, 1, -math.inf, (*_NO_PROMISE, 0)
+        trees.append(zip(*tree, *[filler] * (nodes - len(tree)), strict=True))
     tokens, parents, depths, log_probs, promises = map(torch.tensor, zip(*trees, strict=True))
     return tokens, parents, depths, log_probs, ancestor_mask(parents), promises
 
@@ -138,21 +152,34 @@ def learn(
     tokens: torch.Tensor,
     parents: torch.Tensor,
     depths: torch.Tensor,
+    mask: torch.Tensor,
     promises: torch.Tensor,
     path: torch.Tensor,
     emitted: torch.Tensor,
     counts: torch.Tensor,
 ) -> None:
     places = (depths - 1).clamp(0, path.shape[1] - 1)
-    judged = (promises[..., 0] >= 0) & (path.gather(1, places) == parents)
-    judged &= depths <= path.shape[1]
-    came = (emitted.gather(1, places) == tokens)[judged].int() * _ONE
-    cells, priors, of_cells = promises[judged].unbind(-1)
-    levels = cells.new_tensor([*map(_level, cells.tolist(), of_cells.tolist())])
-    for own, promised in (
-        (cells - cells % _GROUP_CELLS, priors),
-        (cells, priors),
-        (levels, of_cells),
-    ):
-        counts.index_add_(0, own, torch.stack([torch.full_like(came, _ONE), promised, came], -1))
-    counts[counts[:, 0] > _MEMORY] //= 2
+    counted = promises[..., 0] >= 0
+    judged = counted & (path.gather(1, places) == parents) & (depths <= path.shape[1])
+    came = judged & (emitted.gather(1, places) == tokens)
+
+    def count(cells: torch.Tensor, promised: torch.Tensor, seen: torch.Tensor) -> None:
+        counts.index_add_(0, cells, torch.stack([torch.full_like(seen, _ONE), promised, seen], -1))
+
+    cells, priors, of_cells, _ = promises[judged].unbind(-1)
+    seen = came[judged].int() * _ONE
+    count(cells - cells % _GROUP_CELLS, priors, seen)
+    count(cells, priors, seen)
+    count(cells.new_tensor([*map(_level, cells.tolist(), of_cells.tolist())]), of_cells, seen)
+
+    of_paths, seen = promises[..., 3], came.int() * _ONE
+    for row, node in came.nonzero().tolist():
+        if node not in path[row]:  # picked but not verified, so what follows it is unknown
+            below = mask[row, :, node].bool() & ~came[row]
+            seen[row, below] = of_paths[row, below] * _ONE // of_paths[row, node].clamp(min=1)
+    tenths = (of_paths * _TENTHS // _ONE).clamp(max=_TENTHS - 1)
+    tenths += _FIRST_TENTH + promises[..., 0] // _HEAT_CELLS * _TENTHS
+    count(tenths[counted], of_paths[counted], seen[counted])
+
+    for part, memory in ((counts[:_FIRST_TENTH], _MEMORY), (counts[_FIRST_TENTH:], _TENTH_MEMORY)):
+        part[part[:, 0] > memory] //= 2

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from sglang_ddtree import ops
-from sglang_ddtree.ops import copying, copying_reference
+from sglang_ddtree.ops import copying, copying_reference, sizing
 from sglang_ddtree.ops.tree import lone_root_shape
 from tests.ops.test_tree import device  # noqa: F401  (the reference, the simulated kernels, the GPU)
 from tests.support.cases import tree_mask
@@ -83,6 +83,7 @@ def test_trees_and_counts_are_the_references(device, seed):
     copier.heats.copy_(torch.arange(3))
     copier.counts.copy_(torch.randint(2**22, copier.counts.shape, generator=generator))
     copier.counts[:, 0] += 3 * 2**21  # some are due to be halved
+    copier.counts[-30::2] *= 32  # and some of the scale's tenths, whose memory is longer
     logits = 3 * torch.randn(3, 4, vocab, generator=generator).to(device)
     drafted = ops.build_tree(logits, roots_of(texts, device).tokens[:, 0], nodes - 1)
     counts, grafted = copier.counts.cpu().clone(), copier.graft(rows, ends, drafted, nodes)
@@ -93,6 +94,9 @@ def test_trees_and_counts_are_the_references(device, seed):
     )
     expected = ops.Tree(*made[:5], nodes - 1)
     assert torch.allclose(tree.log_probs.cpu(), expected.log_probs, atol=0.01)
+    assert (tree.log_probs[:, 0] == 0).all()
+    assert (tree.log_probs[:, 1:] <= tree.log_probs[:, :-1]).all()
+    assert torch.allclose(grafted.promises[..., 3] / 4096, tree.log_probs.exp(), atol=2e-4)
     for row in range(3):
         found, wanted = paths_of(tree, row), paths_of(expected, row)
         assert len(found.keys() - wanted.keys()) <= 1  # rounding may swap the last
@@ -101,8 +105,10 @@ def test_trees_and_counts_are_the_references(device, seed):
         assert torch.equal(tree.depths[row], tree.mask[row].sum(-1) - 1)
 
     picks = torch.randint(min(vocab, 3), tree.tokens.shape, generator=generator).to(device)
-    copier.learn(grafted, accepted := ops.accept_tree(tree, picks))
-    outcome = *tree.tensors[:3], grafted.promises, accepted.path, accepted.tokens
+    width = rng.choice([1, nodes // 2, nodes])
+    verified = sizing.cut(tree, width, width - 1).tree
+    copier.learn(grafted, accepted := ops.accept_tree(verified, picks[:, :width].contiguous()))
+    outcome = *tree.tensors[:3], tree.mask, grafted.promises, accepted.path, accepted.tokens
     before = counts.clone()
     copying_reference.learn(*(part.cpu() for part in outcome), counts)
     assert torch.equal(copier.counts.cpu(), counts) and not torch.equal(counts, before)
@@ -145,3 +151,33 @@ def test_what_one_kind_of_node_overrates_is_doubted_in_others_of_its_level(devic
     copier.learn(grafted, ops.accept_tree(grafted.tree, grafted.tree.tokens * 0))
     assert before == pytest.approx(0.8, abs=0.01)
     assert graft(copier, other).tree.log_probs[0, 1].exp() < 0.75
+
+
+def follow_a_copy(where, run_length, width, steps):
+    """Each step's chances down a copy of 16 nodes, and whether each came. `width` are verified."""
+    texts, chances, came = [[*range(100), *range(60)]] * 8, [], []
+    copier, rows, ends = copier_of(texts, where)
+    for _ in range(steps):
+        grafted = copier.graft(rows, ends, roots_of(texts, where), 17)
+        tree = sizing.cut(grafted.tree, width, width - 1).tree
+        runs = torch.tensor([[run_length()] for _ in texts], device=where)
+        picks = torch.where(tree.depths < runs, tree.tokens + 1, 0)
+        copier.learn(grafted, ops.accept_tree(tree, picks))
+        chances.append(grafted.tree.log_probs[:, 1:].exp())
+        came.append(grafted.tree.depths[:, 1:] <= runs)
+    return torch.cat(chances).cpu(), torch.cat(came).float().cpu()
+
+
+def test_each_tenth_of_the_scale_holds_where_the_product_of_chances_does_not(device):
+    """Half of the runs end at the eighth node, but all from there on share one cell's chance."""
+    rng = random.Random(0)
+    answers = follow_a_copy(device, lambda: rng.choice([7, 16]), width=17, steps=96)
+    chances, came = (part[len(part) // 8 :] for part in answers)  # the first steps only teach
+    tenths = (10 * chances).long().flatten()
+    nodes, surplus = tenths.bincount(), tenths.bincount((came - chances).flatten())
+    assert (nodes >= 400).sum() >= 2 and (surplus / nodes)[nodes >= 400].abs().max() < 0.05
+
+
+def test_nodes_that_are_never_verified_do_not_count_as_refused(device):
+    chances, _ = follow_a_copy(device, lambda: 16, width=2, steps=30)
+    assert chances[-1].min() > 0.95
