@@ -1,5 +1,5 @@
 """The kernels that copy branches and learn their chances, in plain Python: their oracle, and the
-CPU path. The constants are those of kernels/tree/match.cuh, chances.cuh, scale.cuh and graft.cuh."""
+CPU path. The constants are those of match.cuh, chances.cuh, scale.cuh and graft.cuh."""
 
 import math
 from bisect import bisect_left, bisect_right
