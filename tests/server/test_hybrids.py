@@ -77,7 +77,7 @@ def test_the_servers_own_trees_and_widths(served):
 @pytest.mark.parametrize("width", [1, 17])
 def test_a_cached_prefix_that_ends_inside_an_accepted_run(served, width):
     assert_no_slot_is_lost(served)
-    prompt = prompt_without_near_ties(served, 50, 16)
+    prompt = prompt_without_near_ties(served, 60, 5)
     (first,) = ask(served, request_for(served, prompt, 30, widths=[width]))
     assert (INTERVAL - len(prompt) + 1 in steps_of(first)) == (width == 1)
     (second,) = ask(served, request_for(served, prompt + first.tokens[:20], 10))
