@@ -10,7 +10,8 @@ STEP_GRAPHS, STEP_GRAPH_REQUESTS, STEP_GRAPH_LOGITS = 32, 16, 2**23
 # keeps twice, a logit bias, and DDTREE's counts.
 _ROWS_PER_REQUEST = 10
 _GRAPH_BYTES_PER_LAYER = 100_000
-_WORKSPACES = 700 * 10**6  # FlashInfer's and cuBLAS's, and the kernels' code
+_WORKSPACES = 300 * 10**6  # cuBLAS's, and the kernels' code
+_FLASHINFER_WORKSPACE = 400 * 10**6
 _ALLOWANCE = 500 * 10**6  # for NCCL's later channels, and for kernels that load on first use
 
 
@@ -26,7 +27,7 @@ class Sizes:
     layer_token_bytes: int  # that it adds inside a layer
     prefix_bytes: int  # of a cached prefix, expanded to keys and values for a prefill
     prefill_tokens: int
-    prefill_graphs: bool
+    prefill_graphs: list[int]  # the captured sizes, in tokens
     requests: int
     slot_tables: int
     drafter_passes: int  # kinds of graph that a drafter has
@@ -38,6 +39,7 @@ class Sizes:
     holds_texts: bool = False  # of its requests, to copy from
     delta_bytes: int = 0  # that the nodes of a step leave for the commit of gated delta nets
     shard_bytes: int = 0  # that context parallelism adds
+    attends_on_flashinfer: bool = True
 
     @property
     def graph_tokens(self) -> int:
@@ -62,7 +64,6 @@ def estimate(sizes: Sizes) -> Estimate:
     slot_row = 4 * sizes.context
     graph_requests = max((each[-1] for each in sizes.graphs.values()), default=0)
     graph_count = sum(map(len, sizes.graphs.values()))
-    graph_tokens = sizes.graph_tokens + sizes.prefill_tokens * sizes.prefill_graphs
     slot_rows = sizes.slot_tables * sizes.requests + (1 + sizes.drafter_passes) * graph_requests
     return Estimate(
         at_start={
@@ -70,8 +71,9 @@ def estimate(sizes: Sizes) -> Estimate:
             "texts": sizes.holds_texts * sizes.requests * slot_row,
             "logits": sizes.graph_tokens * _logits_row(sizes),
             "graphs": graph_count * sizes.layers * _GRAPH_BYTES_PER_LAYER
-            + graph_tokens * (sizes.token_bytes + sizes.layer_token_bytes),
-            "workspaces": _WORKSPACES,
+            + sizes.graph_tokens * (sizes.token_bytes + sizes.layer_token_bytes),
+            "prefill graphs": _prefill_graphs(sizes),
+            "workspaces": _WORKSPACES + sizes.attends_on_flashinfer * _FLASHINFER_WORKSPACE,
             "all-reduce": sizes.allreduce_bytes,
             "context parallelism": sizes.shard_bytes,
             "delta nets": sizes.delta_bytes,
@@ -87,6 +89,13 @@ def estimate(sizes: Sizes) -> Estimate:
 def _logits_row(sizes: Sizes) -> int:
     """In float32, after 16-bit ones that several ranks gather and then transpose."""
     return sizes.vocab * (4 + (4 if sizes.ranks > 1 else 2))
+
+
+def _prefill_graphs(sizes: Sizes) -> int:
+    """The largest one's activations, which all share, and their common copy of its outputs."""
+    by_token = 2 * sizes.token_bytes + sizes.layer_token_bytes
+    graphs = len(sizes.prefill_graphs) * sizes.layers * _GRAPH_BYTES_PER_LAYER
+    return graphs + max(sizes.prefill_graphs, default=0) * by_token
 
 
 def _step_graphs(sizes: Sizes) -> int:

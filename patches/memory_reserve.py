@@ -32,6 +32,7 @@ _FLAGS = {
     "slot tables": "--max-running-requests or --context-length",
     "logits": "--cuda-graph-max-bs-decode",
     "graphs": "--cuda-graph-max-bs-decode",
+    "prefill graphs": "--cuda-graph-max-bs-prefill",
     "delta nets": "--max-running-requests",
     "penalties": "--max-running-requests",
     "largest pass": "--chunked-prefill-size or --max-running-requests",

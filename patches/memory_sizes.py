@@ -2,21 +2,29 @@
 
 from typing import TYPE_CHECKING, Any, Protocol
 
+import torch
 from sglang.srt.configs.hybrid_arch import hybrid_gdn_config, mambaish_config
 from sglang.srt.environ import envs
 from sglang.srt.layers import flashinfer_comm_fusion as fusion
 from sglang.srt.layers.layer_boundary import FUSE_ALLREDUCE_MAX_BATCH_SIZE
 from sglang.srt.model_executor.cuda_graph_config import Backend
-from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_spec
+from sglang.srt.runtime_context import (
+    attention_backends,
+    get_exec,
+    get_parallel,
+    get_schedule,
+    get_spec,
+)
 
-from sglang_ddtree.names import ALGORITHM
+from sglang_ddtree.names import ALGORITHM, BACKEND
+from sglang_ddtree.ops import device
 from sglang_ddtree.patches.memory_estimate import Sizes
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.model_executor.model_runner import ModelRunner
 
-_GATHERED_COPIES = 4  # of a prefix's latents, as SGLang collects them from the ranks and sorts them
+_GATHERED_COPIES = 2  # of a prefix's latents: this rank's rows, and those of all ranks
 
 
 class Widths(Protocol):
@@ -91,7 +99,7 @@ def read(scheduler: "Scheduler", ladder: Widths | None, requests: int) -> Sizes:
     attention_values, prefix_values = _attention_values(runner)
     layer_values = attention_values + max(_mlp_values(config), features * config.hidden_size)
     allreduce_rows = _pending_allreduce_rows(graph_tokens(runner, ladder, requests))
-    batches = _batches(ladder, requests)
+    batches, prefill = _batches(ladder, requests), get_exec().graph.cuda_graph_config.prefill
     step_tokens = max(width * count for width, count in batches.items())
     return Sizes(
         vocab=config.vocab_size,
@@ -102,7 +110,7 @@ def read(scheduler: "Scheduler", ladder: Widths | None, requests: int) -> Sizes:
         layer_token_bytes=layer_values * runner.dtype.itemsize,
         prefix_bytes=prefix_values * runner.dtype.itemsize,
         prefill_tokens=chunk if chunk > 0 else config.context_len,
-        prefill_graphs=get_exec().graph.cuda_graph_config.prefill.backend != Backend.DISABLED,
+        prefill_graphs=[] if prefill.backend == Backend.DISABLED else list(prefill.bs),
         requests=requests,
         slot_tables=slot_tables(scheduler),
         drafter_passes=0 if not spec.speculative_draft_model_path else 1 if is_dflash else 2,
@@ -114,7 +122,16 @@ def read(scheduler: "Scheduler", ladder: Widths | None, requests: int) -> Sizes:
         allreduce_bytes=allreduce_rows * config.hidden_size * runner.dtype.itemsize,
         delta_bytes=step_tokens * _delta_bytes(runner),
         shard_bytes=_shard_values(config, step_tokens) * runner.dtype.itemsize,
+        attends_on_flashinfer=_may_attend_on_flashinfer(runner),
     )
+
+
+def _may_attend_on_flashinfer(runner: "ModelRunner") -> bool:
+    if runner.device != "cuda":
+        return False
+    names = {*attention_backends(), get_spec().speculative_draft_attention_backend}
+    card = device.gpu(torch.device("cuda", runner.gpu_id))
+    return bool(names - {BACKEND, None}) or not runner.use_mla_backend or card.has_faster_prefill
 
 
 def state_bytes(runner: "ModelRunner") -> int:

@@ -3,8 +3,8 @@
 SGLang samples a mixed step as a prefill. Its penalties have not seen the tokens of speculative
 steps, and in 0.5.23 its grammars lack those of the step in flight.
 
-Under context parallelism long requests stay out too: every layer of a mixed step would gather their
-whole contexts from the other ranks, to decode one token each.
+Under context parallelism long requests stay out too, if our prefill kernels do not take the model:
+every layer of a mixed step would gather their whole contexts, to decode one token each.
 """
 
 import functools
@@ -14,9 +14,11 @@ from typing import TYPE_CHECKING, Any
 from sglang.srt.runtime_context import get_parallel
 
 from sglang_ddtree.compat import hooks
+from sglang_ddtree.ops import expanded
 from sglang_ddtree.patches.status import State, Status
 
 if TYPE_CHECKING:
+    from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
     from sglang.srt.managers.scheduler import Scheduler
 
@@ -37,15 +39,17 @@ def _form_prefill(
     **named: Any,
 ) -> Any:
     mixes = scheduler.is_mixed_chunk
-    scheduler.is_mixed_chunk = mixes and _can_mix(running_batch.reqs)
+    scheduler.is_mixed_chunk = mixes and _can_mix(running_batch.reqs, scheduler.model_config)
     try:
         return original(scheduler, running_batch=running_batch, **named)
     finally:
         scheduler.is_mixed_chunk = mixes
 
 
-def _can_mix(requests: list["Req"]) -> bool:
-    if get_parallel().dcp_enabled and sum(r.seqlen for r in requests) > _MOST_GATHERED_TOKENS:
+def _can_mix(requests: list["Req"], model: "ModelConfig") -> bool:
+    is_sharded = get_parallel().dcp_enabled
+    gathers = is_sharded and not expanded.fits(model.qk_nope_head_dim, model.v_head_dim)
+    if gathers and sum(r.seqlen for r in requests) > _MOST_GATHERED_TOKENS:
         return False
     return not any(map(_depends_on_its_output, requests))
 

@@ -14,7 +14,6 @@ kv-cache-dtype: fp8_e4m3  # every card holds the whole cache, and 256k tokens do
 mem-fraction-static: 0.97  # an upper bound: the pool also leaves what the largest load needs
 max-running-requests: 16  # few long contexts fit, and fewer graphs leave the pool more room
 chunked-prefill-size: 8192  # bounds the activations
-disable-prefill-cuda-graph: true  # their memory is worth more as KV
 
 # Each path is checked and timed at start-up, and used only where it is right and fastest.
 enable-torch-symm-mem: true  # left out unless every pair of cards has peer atomics

@@ -18,7 +18,6 @@ enable-mixed-chunk: true  # short requests go on decoding while a prompt is pref
 mem-fraction-static: 0.97  # an upper bound: the pool also leaves what the largest load needs
 max-running-requests: 32  # more graphs would leave the pool less room
 chunked-prefill-size: 8192  # bounds the activations
-disable-prefill-cuda-graph: true  # their memory is worth more as KV
 
 # Each path is checked and timed at start-up, and used only where it is right and fastest.
 enable-torch-symm-mem: true  # left out unless every pair of cards has peer atomics

@@ -14,7 +14,6 @@ mem-fraction-static: 0.97  # an upper bound: the pool also leaves what the large
 max-running-requests: 128  # each may take 9 MB outside the pool
 cuda-graph-max-bs-decode: 128
 chunked-prefill-size: 8192  # bounds the activations
-disable-prefill-cuda-graph: true  # their memory is worth more as KV
 
 # Each path is checked and timed at start-up, and used only where it is right and fastest.
 enable-torch-symm-mem: true  # left out unless every pair of cards has peer atomics

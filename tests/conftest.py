@@ -22,6 +22,7 @@ from tests.support.setups import SETUPS
 
 def pytest_addoption(parser):
     parser.addoption("--share", action="store_true", help="only this release's share of set-ups")
+    parser.addoption("--conversation", type=Path, help="a chat log for the rehearsal to replay")
 
 
 def pytest_configure():

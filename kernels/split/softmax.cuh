@@ -101,6 +101,30 @@ class OnlineSoftmax {
     }
   }
 
+  // Whether `update` would rescale a row because of this lane's scores.
+  template <int kKeys>
+  __device__ __forceinline__ bool would_rescale(Scores<kKeys>& scores, float scale) const {
+    bool passes = false;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float peak = scores.at(r, 0);
+#pragma unroll
+      for (int k = 1; k < scores.kRowScores; ++k) peak = fmaxf(peak, scores.at(r, k));
+      passes |= peak * scale > reference_[r] + kRescaleSlack;
+    }
+    return passes;
+  }
+
+  // As `update`, without its shuffles, when no lane of the warp would rescale.
+  template <int kKeys>
+  __device__ __forceinline__ void weigh(Scores<kKeys>& scores, float scale) {
+#pragma unroll
+    for (int i = 0; i < 2 * scores.kRowScores; ++i) {
+      float& score = scores.at(i % 2, i / 2);
+      sum_[i % 2] += score = ptx::exp2(score * scale - reference_[i % 2]);
+    }
+  }
+
   // Ends row r, and gives the inverse of its sum.
   __device__ __forceinline__ float finish(int r) {
     sum_[r] += __shfl_xor_sync(ptx::kAllLanes, sum_[r], 1);

@@ -106,7 +106,11 @@ class Dispatch:
             return stock
         if (winner := self._winner(group, input_)) in (CUSTOM, PCIE, SYMMETRIC):
             return winner
-        return "pynccl" if stock is not None and entrants.has_pynccl(group) else None
+        # With None, SGLang takes pynccl only inside a graph, as NCCL needs if it may not mix
+        # graphs with eager calls. But it would first try its own symmetric memory, which has lost.
+        symmetric = group.torch_symm_mem_comm
+        must_name_it = stock == "pynccl" or (symmetric is not None and not symmetric.disabled)
+        return "pynccl" if must_name_it and entrants.has_pynccl(group) else None
 
     def _run(
         self,

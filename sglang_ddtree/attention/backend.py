@@ -1,22 +1,29 @@
-"""The backend for MLA models: our kernel for decoding and verifying, SGLang's for prefill."""
+"""The backend for MLA models: our kernels for decoding, verifying and prefill."""
 
+import logging
 from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import (
+    is_in_breakable_cuda_graph,
+)
 from sglang.srt.models.deepseek_common.attention_backend_handler import (
     AttentionBackendRegistry,
     AttnForwardMethod,
 )
 
 from sglang_ddtree import ops
+from sglang_ddtree.attention import mla_prefill
+from sglang_ddtree.attention.mla_prefill import MlaPrefill
 from sglang_ddtree.attention.step import Step, kv_scale, prefill_steps, snapshot_slots
 from sglang_ddtree.attention.tree_mask import TreeMask
 from sglang_ddtree.compat.installed import sglang_api
 from sglang_ddtree.compat.kv_pools import attention_layers
 from sglang_ddtree.ops.checks import KEY_DIM
-from sglang_ddtree.ops.device import VERIFY, gpu, require
+from sglang_ddtree.ops.device import VERIFY, gpu, require, tuning_of
+from sglang_ddtree.ops.shards import Shard
 from sglang_ddtree.settings.refusals import Part, refuse
 
 if TYPE_CHECKING:
@@ -24,8 +31,10 @@ if TYPE_CHECKING:
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
     from sglang.srt.model_executor.model_runner import ModelRunner
 
-# FlashInfer's prefill is the faster, and is built for these query-key and value sizes.
-_FLASHINFER_HEAD_DIMS = (192, 128)
+logger = logging.getLogger(__name__)
+
+# From here on a prefill goes to FlashInfer, on a card for which it has a faster kernel than ours.
+_FLASHINFER_FROM_TOKENS = 2048
 
 
 def is_tree_step(mode: Any) -> bool:
@@ -35,6 +44,7 @@ def is_tree_step(mode: Any) -> bool:
 
 class DDTreeAttnBackend(TritonAttnBackend):
     plans_on_device = True  # so a graph can hold a whole step
+    _takes_split_inputs = True  # q and k in two parts each, which saves two copies
 
     def __init__(self, runner: "ModelRunner", skip_prefill: bool = False) -> None:
         super().__init__(runner, skip_prefill)
@@ -57,10 +67,15 @@ class DDTreeAttnBackend(TritonAttnBackend):
                 layer.v_scale_float = (
                     layer.k_scale_float
                 )  # V is a slice of K, stored with K's scale
-        # SGLang hands q and k over in two parts, saving two copies, but then drops this scaling.
-        self._takes_split_inputs = not getattr(
-            runner.model_config.hf_text_config, "llama_4_scaling", None
-        )
+        if getattr(runner.model_config.hf_text_config, "llama_4_scaling", None):
+            self._takes_split_inputs = False  # with which SGLang would drop this scaling
+        self._mla_prefill: MlaPrefill | None = None
+        self._is_own_prefill = False  # of the pass at hand
+        if self.use_mla and not skip_prefill:
+            if why := mla_prefill.obstacle(runner):
+                logger.info("ddtree: our prefill kernels do not take this model's %s.", why)
+            else:
+                self._mla_prefill = self._create_mla_prefill(runner)
         self._prefill_name, self._prefill = self._create_prefill(runner)
 
     def _check_runner(self, runner: "ModelRunner", layers: list[Any]) -> None:
@@ -77,13 +92,13 @@ class DDTreeAttnBackend(TritonAttnBackend):
         check_plain_softmax(layers)
         require(self.req_to_token.device, VERIFY)
 
+    def _create_mla_prefill(self, runner: "ModelRunner") -> MlaPrefill:
+        return MlaPrefill(runner, Shard(1, 0), tuning_of(self.req_to_token.device), None)
+
     def _create_prefill(self, runner: "ModelRunner") -> tuple[str, Any]:
-        if self.skip_prefill or not self.use_mla:
-            return "triton", super()
-        config = runner.model_config
-        head_dims = (config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim)
-        # Of SGLang's prefill paths, only Triton's absorbed one applies KV scales.
-        if self._has_kv_scales or head_dims != _FLASHINFER_HEAD_DIMS:
+        """SGLang's backend for the prefills that `MlaPrefill` does not take, and its name."""
+        card = gpu(self.req_to_token.device)
+        if self._mla_prefill is None or not card.has_faster_prefill or self.dcp_size > 1:
             return "triton", super()
         from sglang.srt.layers.attention.flashinfer_mla_backend import FlashInferMLAAttnBackend
 
@@ -92,8 +107,10 @@ class DDTreeAttnBackend(TritonAttnBackend):
     def describe(self) -> dict[str, str]:
         card = gpu(self.req_to_token.device)
         kernel = f"ddtree CUDA kernel (sm_{card.arch})"
-        is_ours = self.fp8_pool and self._prefill_name == "triton"
+        is_ours = self._mla_prefill is not None or self.fp8_pool or self.dcp_size > 1
         prefill = kernel if is_ours else self._prefill_name
+        if self._prefill_name == "flashinfer":
+            prefill += f", and flashinfer from {_FLASHINFER_FROM_TOKENS} tokens"
         return {"decode": kernel, "prefill": prefill, "kernel_path": card.paths(self.fp8_pool)}
 
     def choose_mla_method(self, attention: Any, batch: "ForwardBatch") -> Any:
@@ -103,12 +120,19 @@ class DDTreeAttnBackend(TritonAttnBackend):
                 attention.current_attention_backend = "triton"
             return AttnForwardMethod.MLA
         attention.current_attention_backend = self._prefill_name
-        # Beside an fp8 pool, logprobs were wrong even after a Triton prefill with no prefix.
-        if self._has_kv_scales or (self.fp8_pool and self._prefill_name == "triton"):
+        if self._is_own_prefill:
+            return AttnForwardMethod.MHA
+        if self._always_absorbs:
             return AttnForwardMethod.MLA
         if self.fp8_pool:  # even a short prefix is gathered and expanded, in one pass for all
             attention.chunked_prefix_cache_threshold = 0
         return AttentionBackendRegistry.get_handler(self._prefill_name)(attention, batch)
+
+    @property
+    def _always_absorbs(self) -> bool:
+        """In SGLang's prefill. Only that path applies KV scales, and beside an fp8 pool logprobs
+        were wrong even after a Triton prefill with no prefix."""
+        return self._has_kv_scales or (self.fp8_pool and self._prefill_name == "triton")
 
     # Once a pass. Everything that depends on lengths is done on the device, inside the graph.
 
@@ -128,9 +152,18 @@ class DDTreeAttnBackend(TritonAttnBackend):
         if is_tree_step(forward_batch.forward_mode):
             self.init_forward_metadata_out_graph(forward_batch)
             self.init_forward_metadata_in_graph(forward_batch)
+            return
+        is_large = sum(forward_batch.extend_seq_lens_cpu) >= _FLASHINFER_FROM_TOKENS
+        hands_over = is_large and self._prefill_name == "flashinfer"
+        self._is_own_prefill, self._prefill_steps = False, []
+        if self._mla_prefill is not None and (is_in_breakable_cuda_graph() or not hands_over):
+            self._is_own_prefill = True
+            self._mla_prefill.plan(forward_batch)
         else:
-            self._prefill.init_forward_metadata(forward_batch)
-            self._prefill_steps = []
+            self._begin_sglangs_prefill(forward_batch)
+
+    def _begin_sglangs_prefill(self, batch: "ForwardBatch") -> None:
+        self._prefill.init_forward_metadata(batch)
 
     def init_forward_metadata_out_graph(
         self, forward_batch: "ForwardBatch", in_capture: bool = False
@@ -211,6 +244,8 @@ class DDTreeAttnBackend(TritonAttnBackend):
     ) -> torch.Tensor:
         if is_tree_step(forward_batch.forward_mode):
             forward = self.forward_decode
+        elif self._mla_prefill is not None and self._is_own_prefill:
+            return self._mla_prefill.attend(q, k, v, layer)  # the layer has stored its latents
         elif self._prefills_on_kernel(layer):
             forward = self._prefill_by_request
         else:

@@ -3,9 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
-from sglang.srt.models.deepseek_common.attention_backend_handler import AttnForwardMethod
 
-from sglang_ddtree.attention.backend import DDTreeAttnBackend, check_plain_softmax, is_tree_step
+from sglang_ddtree.attention.backend import DDTreeAttnBackend, check_plain_softmax
 from sglang_ddtree.attention.gqa import attend_grouped, layers_obstacle
 from sglang_ddtree.attention.step import Step, kv_scale
 from sglang_ddtree.settings.models import kernel_obstacle
@@ -20,6 +19,8 @@ if TYPE_CHECKING:
 class CpuAttnBackend(DDTreeAttnBackend):
     """Also does prefill and GQA layers, since SGLang's kernels for those need a GPU."""
 
+    _takes_split_inputs, _always_absorbs = False, True
+
     def _check_runner(self, runner: "ModelRunner", layers: list[Any]) -> None:
         if not runner.is_draft_worker or layers_obstacle(runner):
             check_plain_softmax(layers)
@@ -33,14 +34,8 @@ class CpuAttnBackend(DDTreeAttnBackend):
     def describe(self) -> dict[str, str]:
         return {"decode": "torch reference (CPU)", "prefill": "torch reference (CPU)"}
 
-    def choose_mla_method(self, attention: Any, batch: "ForwardBatch") -> Any:
-        attention.current_attention_backend = "triton"  # q and k arrive whole
-        return AttnForwardMethod.MLA
-
-    def init_forward_metadata(self, forward_batch: "ForwardBatch") -> None:
-        if is_tree_step(forward_batch.forward_mode):
-            super().init_forward_metadata(forward_batch)
-        self._prefill_steps = []
+    def _begin_sglangs_prefill(self, batch: "ForwardBatch") -> None:
+        """The first layer plans it."""
 
     def _prefills_on_kernel(self, layer: "RadixAttention") -> bool:
         return True

@@ -1,4 +1,4 @@
-"""What crosses between the ranks of a context-parallel group, in each layer of a step.
+"""What crosses between the ranks of a context-parallel group, in each layer.
 
 SGLang sends queries and outputs in the latent space, 576 and 512 values a head. Here each rank
 holds the absorbed weights of the whole group, so they cross as 192 and 128 values at Kimi's sizes.
@@ -21,6 +21,23 @@ _METHODS = "sglang.srt.models.deepseek_common.attention_forward_methods"
 _MIXIN = f"{_METHODS}.forward_mla.DeepseekMLAForwardMixin"
 _LAYER = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA"
 _UPDATES = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+
+
+class Group:
+    """A prefill's `Peers`. They run outside any graph, so they take torch's communicator."""
+
+    def __init__(self, ranks: torch.distributed.ProcessGroup) -> None:
+        self._ranks, self.size = ranks, ranks.size()
+
+    def all_gather(self, own: torch.Tensor) -> torch.Tensor:
+        gathered = own.new_empty(self.size, *own.shape)
+        torch.distributed.all_gather_into_tensor(gathered.flatten(0, 1), own, self._ranks)
+        return gathered
+
+    def all_to_all(self, sent: torch.Tensor) -> torch.Tensor:
+        received = torch.empty_like(sent)
+        torch.distributed.all_to_all_single(received, sent, group=self._ranks)
+        return received
 
 
 @functools.cache

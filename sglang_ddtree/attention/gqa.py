@@ -1,4 +1,4 @@
-"""The backend for layers with grouped queries: split-KV steps, and Triton's prefill."""
+"""The backend for layers with grouped queries: split-KV steps, and FlashInfer's prefill."""
 
 import logging
 from typing import TYPE_CHECKING, Any
@@ -83,7 +83,7 @@ class GqaBackend(DDTreeAttnBackend):
         dtypes, dim = (runner.dtype, runner.kv_cache_dtype), layers[0].head_dim
         is_narrow = dtypes[0] in (torch.bfloat16, torch.float16)
         has_dtypes = is_narrow and dtypes[1] in (dtypes[0], torch.float8_e4m3fn)
-        self._on_kernel = has_dtypes and dim in gqa.HEAD_DIMS
+        self._on_kernel = self._fits_flashinfer = has_dtypes and dim in gqa.HEAD_DIMS
         for nodes, prefix in _CHECKED * self._on_kernel:
             shape = GqaShape(layers[0].tp_q_head_num, layers[0].tp_k_head_num, dim, nodes, prefix)
             problem = GqaProblem(shape, self.req_to_token.device, dtypes, layers=1)
@@ -92,10 +92,18 @@ class GqaBackend(DDTreeAttnBackend):
                 logger.warning("ddtree: the GQA kernel %s, so our Triton one serves.", fault)
                 self._on_kernel = False
 
+    def _create_prefill(self, runner: "ModelRunner") -> tuple[str, Any]:
+        """Over a long prefix Triton's takes more than twice as long."""
+        if self.is_draft_runner or not self._fits_flashinfer:
+            return "triton", super(DDTreeAttnBackend, self)
+        from sglang.srt.layers.attention.flashinfer_backend import FlashInferAttnBackend
+
+        return "flashinfer", FlashInferAttnBackend(runner)
+
     def describe(self) -> dict[str, str]:
-        if not self._on_kernel:
-            return {"decode": "triton (split KV)"}
-        return {"decode": f"ddtree GQA kernel (sm_{device.gpu(self.req_to_token.device).arch})"}
+        kernel = f"ddtree GQA kernel (sm_{device.gpu(self.req_to_token.device).arch})"
+        decode = kernel if self._on_kernel else "triton (split KV)"
+        return {"decode": decode, "prefill": self._prefill_name}
 
     def _prefills_on_kernel(self, layer: "RadixAttention") -> bool:
         """Ours has no shortcut for a causal mask, which a target's many layers would feel."""

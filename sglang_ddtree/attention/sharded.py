@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from sglang.srt.layers.dcp.metadata import DecodeContextParallelMetadata
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
-from sglang.srt.models.deepseek_common.attention_backend_handler import AttnForwardMethod
 from sglang.srt.runtime_context import get_parallel, get_spec
 
 from sglang_ddtree.attention import exchange
-from sglang_ddtree.attention.backend import DDTreeAttnBackend, is_tree_step
+from sglang_ddtree.attention.backend import DDTreeAttnBackend
 from sglang_ddtree.attention.cpu import CpuAttnBackend
+from sglang_ddtree.attention.mla_prefill import MlaPrefill
 from sglang_ddtree.attention.step import Step
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.names import ALGORITHM
+from sglang_ddtree.ops import device
 from sglang_ddtree.ops.checks import KEY_DIM, LATENT_DIM, ROPE_DIM
 from sglang_ddtree.ops.shards import Shard
 from sglang_ddtree.settings.refusals import Part, refuse
@@ -34,7 +35,11 @@ class _GatheredStep(Step):
 
 class ShardedBackend(DDTreeAttnBackend):
     """Steps attend all of the group's heads to this rank's keys, and `exchange` merges them.
-    Prefill attends this rank's heads to keys that it gathers from the group."""
+
+    A model that `MlaPrefill` does not take gathers its whole prefix from the group to prefill.
+    """
+
+    _always_absorbs = True
 
     def __init__(self, runner: "ModelRunner") -> None:
         super().__init__(runner)
@@ -51,16 +56,14 @@ class ShardedBackend(DDTreeAttnBackend):
         hooks.wrap("sglang.srt.layers.dcp.comm.all_gather_kv_cache_for_mla_extend", _skip)
 
     def describe(self) -> dict[str, str]:
-        described = super().describe()
-        if self._prefill_name == "triton":
-            described["prefill"] = described["decode"]
-        return {**described, "shards": str(self._shard.size)}
+        return {**super().describe(), "shards": str(self._shard.size)}
 
-    def choose_mla_method(self, attention: Any, batch: "ForwardBatch") -> Any:
-        if self._prefill_name == "flashinfer":
-            return super().choose_mla_method(attention, batch)
-        attention.current_attention_backend = "triton"  # a prefill's q and k arrive whole
-        return AttnForwardMethod.MLA
+    def _create_mla_prefill(self, runner: "ModelRunner") -> MlaPrefill:
+        """The ranks must choose the same collectives, so all take the first one's crossovers."""
+        group = get_parallel().dcp_group
+        tuning = group.broadcast_object(device.tuning_of(self.req_to_token.device))
+        peers = exchange.Group(group.device_group)
+        return MlaPrefill(runner, Shard(self.dcp_size, self.dcp_rank), tuning, peers)
 
     # Once a pass.
 
@@ -68,28 +71,14 @@ class ShardedBackend(DDTreeAttnBackend):
     def _table(self) -> torch.Tensor:
         return self._shard.columns(self.req_to_token)
 
-    def init_forward_metadata(self, forward_batch: "ForwardBatch") -> None:
-        if is_tree_step(forward_batch.forward_mode):
-            super().init_forward_metadata(forward_batch)
-            return
-        self._tree_slots, self._prefill_steps = None, []
-        forward_batch.attn_dcp_metadata = self._prefix_metadata(forward_batch)
-        if self._prefill_name == "flashinfer":
-            self._prefill.init_forward_metadata(forward_batch)
+    def _begin_sglangs_prefill(self, batch: "ForwardBatch") -> None:
+        """SGLang reads these fields for its own gather, which is skipped."""
+        self._tree_slots = None
+        batch.attn_dcp_metadata = DecodeContextParallelMetadata()
 
     def _own_rows(self, batch: "ForwardBatch", counts: list[int]) -> list[torch.Tensor]:
         table = self._table[:, : max(counts)][batch.req_pool_indices] // self._shard.size
         return [rows[:count] for rows, count in zip(table, counts, strict=True)]
-
-    def _prefix_metadata(self, batch: "ForwardBatch") -> DecodeContextParallelMetadata:
-        """SGLang's own list takes each prefix to end on the last rank, which one in a mixed batch
-        or a session need not."""
-        counts = [self._shard.count(length) for length in batch.extend_prefix_lens_cpu]
-        return DecodeContextParallelMetadata(
-            dcp_local_prefix_kv_indices=torch.cat(self._own_rows(batch, counts)),
-            dcp_extend_prefix_lens_sum=sum(batch.extend_prefix_lens_cpu),
-            dcp_kv_buffer=torch.empty(0, 1, KEY_DIM, device=self.device),
-        )
 
     def _plan_prefill(self, batch: "ForwardBatch") -> list[Step]:
         size, news = self._shard.size, batch.extend_seq_lens_cpu

@@ -80,12 +80,14 @@ def usages_of(arch: int, sources: Path = paths.KERNELS) -> list[Usage]:
         raise CommandError(str(error)) from error
     report = "".join(library.with_suffix(".log").read_text() for library in libraries)
     mla = compiler.load(arch, compiler.VERIFY, sources).dynamic_shared_bytes
+    prefill = compiler.load(arch, compiler.PREFILL, sources).dynamic_shared_bytes
     gqa = compiler.load(arch, compiler.GQA, sources).dynamic_shared_bytes
     delta = compiler.load(arch, compiler.DELTA, sources).dynamic_shared_bytes
     moe = compiler.load(arch, compiler.MOE, sources).dynamic_shared_bytes
     dynamic_shared = {
         "ddtree_verify_attention": lambda arguments: mla("fp8" in arguments, False),
         _WGMMA_KERNEL: lambda arguments: mla(False, True),
+        "ddtree_prefill_attention": lambda arguments: prefill(),
         "ddtree_gqa": lambda arguments: gqa(_size_in(arguments), "fp8" in arguments),
         _DELTA_KERNEL: lambda arguments: delta(_size_in(arguments)),
         "ddtree_experts_gate_up": lambda arguments: moe(False, 0),

@@ -13,7 +13,7 @@ from sglang_ddtree.doctor.findings import Finding, failed
 
 FORMAT_VERSION = 1
 _TUNE = "crossovers.tune"
-_KERNELS = "attention", "trees", "experts", "gqa", "delta_nets"
+_KERNELS = "attention", "prefill", "trees", "experts", "gqa", "delta_nets"
 _MEASURING = (*(f"kernels.{name}" for name in _KERNELS), "allreduce.contest")
 # Imported one by one, so that a broken installation fails a check and not the command.
 _CHECKS = (

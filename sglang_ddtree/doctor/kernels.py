@@ -9,7 +9,7 @@ from sglang_ddtree import ops
 from sglang_ddtree.doctor.findings import Finding, failed, ok, skipped
 from sglang_ddtree.doctor.hardware import NO_GPU
 from sglang_ddtree.launch.gpus import gpu_count
-from sglang_ddtree.measure import delta_problem, gqa_problem
+from sglang_ddtree.measure import delta_problem, gqa_problem, prefill_problem
 from sglang_ddtree.measure.contenders import OURS, TRITON, measure
 from sglang_ddtree.measure.expert_problem import ExpertProblem, ExpertShape
 from sglang_ddtree.measure.problem import Problem, Shape
@@ -52,6 +52,19 @@ def judge(shape: Shape, ours: dict[str, Any], triton: dict[str, Any], floor_us: 
     if has_peer and triton["us"] < ours["us"]:
         return failed(name, summary, _IS_SLOW, data)
     return ok(name, summary, data)
+
+
+def prefill() -> Iterator[Finding]:
+    if gpu_count() == 0:
+        yield skipped("prefill kernels", NO_GPU)
+        return
+    for tokens in (64, 1024):
+        problem = prefill_problem.PrefillProblem([(32_768, tokens)])
+        name, layer = f"prefill kernels, {tokens} new tokens", problem.ours()
+        data = {"us": prefill_problem.microseconds(layer), "error": problem.error_of(layer)}
+        summary = "{us:.0f} us a layer over 32768 tokens, error {error:.0e}".format_map(data)
+        is_right = data["error"] < prefill_problem.MOST_ERROR
+        yield ok(name, summary, data) if is_right else failed(name, summary, _IS_WRONG, data)
 
 
 def _draft_and_accept(logits: torch.Tensor) -> list[torch.Tensor]:

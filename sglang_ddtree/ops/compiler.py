@@ -18,9 +18,9 @@ from filelock import FileLock
 
 from sglang_ddtree import paths
 
-FAMILIES = "verify", "gqa", "delta", "tree", "defrag", "moe"
-VERIFY, GQA, DELTA, TREE, DEFRAG, MOE = FAMILIES
-SPLIT = "split"  # the folder of what the two kinds of attention share
+FAMILIES = "verify", "prefill", "gqa", "delta", "tree", "defrag", "moe"
+VERIFY, PREFILL, GQA, DELTA, TREE, DEFRAG, MOE = FAMILIES
+SPLIT = "split"  # the folder of what the attention families share
 OLDEST_ARCH = 80
 WGMMA_ARCH = 90  # no earlier or later GPU has those instructions
 _FLAGS = [
@@ -67,7 +67,7 @@ def _run(command: list[str]) -> str:
 
 
 def folders_of(family: str) -> list[str]:
-    return [family, SPLIT] if family in (VERIFY, GQA) else [family]
+    return [family, SPLIT] if family in (VERIFY, PREFILL, GQA) else [family]
 
 
 def _fingerprint(nvcc: str, family: str, sources: Path) -> str:

@@ -16,6 +16,7 @@ from sglang_ddtree.ops import compiler, tuning
 from sglang_ddtree.ops.tuning import AUTO, MMA, WGMMA, Tuning
 
 VERIFY = compiler.VERIFY  # `plan_verify` and `verify_attention`
+PREFILL = compiler.PREFILL  # `expanded`
 GQA = compiler.GQA  # `plan_gqa` and `verify_gqa`
 DELTA = compiler.DELTA  # `delta`
 TREE = compiler.TREE  # building and accepting trees, and `KvLayers.move_accepted`
@@ -36,6 +37,11 @@ class Gpu:
         if self.path == AUTO:
             return self.arch == compiler.WGMMA_ARCH and rows >= self.tuning.wgmma_from_rows
         return self.path == WGMMA
+
+    @property
+    def has_faster_prefill(self) -> bool:
+        """Whether FlashInfer has a kernel here that outruns `mma.sync` on large batches."""
+        return self.arch // 10 in (9, 10) and self.path != MMA
 
     def paths(self, fp8_pool: bool) -> str:
         """Says which of the verify kernel's paths run."""
@@ -87,6 +93,15 @@ def changed(device: torch.device, **fields: Any) -> Iterator[None]:
 def has_kernels(tensor: torch.Tensor) -> bool:
     """Whether ops on this tensor launch kernels. If not, they run their torch references."""
     return tensor.is_cuda
+
+
+def sm_count(where: torch.device) -> int:
+    """How many blocks run at once. The torch references gain nothing from more than one."""
+    return gpu(where).sm_count if has_kernels(torch.empty(0, device=where)) else 1
+
+
+def tuning_of(where: torch.device) -> Tuning:
+    return gpu(where).tuning if where.type == "cuda" else Tuning()
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:

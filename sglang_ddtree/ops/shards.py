@@ -5,11 +5,12 @@ reads a tensor's values, so CUDA graphs can capture all of it.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 
-_Length = TypeVar("_Length", int, torch.Tensor)
+_Length = TypeVar("_Length", int, np.ndarray, torch.Tensor)
 
 
 class Layout(NamedTuple):
@@ -17,6 +18,18 @@ class Layout(NamedTuple):
 
     prefix_lens: torch.Tensor
     mask: torch.Tensor
+
+
+class Peers(Protocol):
+    """The collectives between the ranks that share each request's KV."""
+
+    size: int
+
+    def all_gather(self, own: torch.Tensor) -> torch.Tensor:
+        """Stacks every rank's tensor."""
+
+    def all_to_all(self, sent: torch.Tensor) -> torch.Tensor:
+        """Sends rank r `sent[r]`, and stacks what the ranks send here."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The crossovers by which the verify kernel is planned, and their cache for each kind of card."""
+"""The crossovers by which attention is planned, and their cache for each kind of card."""
 
 import dataclasses
 import json
@@ -25,6 +25,10 @@ class Tuning:
     partition_keys: int = 64
     # The same, when the extra blocks would have to wait for a free SM.
     queued_partition_keys: int = 512
+    # The most new tokens with which a prefill attends its prefix absorbed, and does not expand it.
+    absorbed_tokens: int = 128
+    # The same under context parallelism, where expanding also gathers the prefix over PCIe.
+    sharded_absorbed_tokens: int = 512
 
 
 def forced_path(arch: int) -> str:

@@ -142,12 +142,6 @@ FEATURES = (
         "`ag_rs` takes two collectives in float32, and `fi_a2a` needs NVLink.",
     ),
     Feature(
-        "CUDA graphs for prefill",
-        {"cuda_graph_backend_prefill": (None, "disabled")},
-        _SHARDS,
-        "What a prefill gathers from the other ranks has no fixed size.",
-    ),
-    Feature(
         "a storage tier below the host cache", _on("hicache_storage_backend"), _SHARDS, _UNTRIED
     ),
     Feature("another radix cache", _on("radix_cache_backend"), _DEFRAG, _SLOTS_ELSEWHERE),

@@ -7,6 +7,7 @@ one of our parts was asked for.
 import contextlib
 import functools
 import logging
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ from sglang_ddtree.compat import hooks, release
 from sglang_ddtree.compat.cpu import environment
 from sglang_ddtree.compat.resolution import Step, declare, declared, hook_steps, uses_ddtree
 from sglang_ddtree.names import ALGORITHM, BACKEND
-from sglang_ddtree.settings import checks, drafters, hybrids, models
+from sglang_ddtree.settings import checks, drafters, hybrids, models, prefill_graphs
 from sglang_ddtree.settings.flags import DEFAULT_BUDGET
 from sglang_ddtree.settings.ladder import DEFAULT_MAX_BATCH
 from sglang_ddtree.settings.options import claim, is_undrafted, options_of
@@ -71,6 +72,8 @@ def _check_flags(
         claim(server_args)
     if Part.SHARDS in in_use:
         declare(server_args, dcp_comm_backend="a2a")
+        # SGLang would turn it off, but a step's graph and a prefill share torch's communicator.
+        os.environ.setdefault("NCCL_GRAPH_MIXING_SUPPORT", "1")
     sglang_step(server_args)
 
 
@@ -81,7 +84,10 @@ def _check_models(server_args: "ServerArgs", sglang_step: Step) -> None:
         _choose_attention(server_args)
     if hybrids.is_served(model_config_of(server_args)):
         _keep_checkpoints(server_args)
-    sglang_step(server_args)
+    if Part.ATTENTION in parts_in_use(server_args):
+        prefill_graphs.resolve(server_args, sglang_step)
+    else:
+        sglang_step(server_args)
 
 
 def _keep_checkpoints(server_args: "ServerArgs") -> None:

@@ -44,7 +44,7 @@ def test_every_variant_fits(arch, capsys):
     assert main(["build", "--arch", f"sm_{arch}"]) == 0
     shown = capsys.readouterr().out
     rows = [line.split() for line in shown.splitlines() if "attention" in line]
-    assert len(rows) == 4
+    assert len(rows) == 4 + 2  # to verify, and to prefill
     for *_, shared, spilled in rows:
         assert 90_000 < int(shared) <= 101_376
         assert spilled == "0"
@@ -113,7 +113,7 @@ def test_a_family_includes_only_what_its_fingerprint_covers():
     ("changed", "rebuilt"),
     [
         ("verify/mma/loader.cuh", ["verify"]),
-        ("split/plan.cuh", ["verify", "gqa"]),
+        ("split/plan.cuh", ["verify", "prefill", "gqa"]),
         ("tree/move.cuh", ["tree"]),
         ("binding.cuh", [*compiler.FAMILIES]),
     ],

@@ -16,7 +16,7 @@ from sglang_ddtree.measure import expert_problem
 from sglang_ddtree.ops import compiler, device, experts, gqa, sizing, slot_lists
 from sglang_ddtree.ops import plan as planning
 from sglang_ddtree.ops.kv_move import KvLayers
-from tests.ops import test_copying, test_delta, test_gqa
+from tests.ops import test_copying, test_delta, test_gqa, test_prefill
 from tests.support.cases import make_case
 
 pytestmark = pytest.mark.gpu
@@ -101,7 +101,7 @@ def test_refusals_that_only_apply_on_a_gpu():
 
 def sanitizer_workload():
     """Every variant and row-group count, with split, whole and chained pieces and a full ring.
-    Then the GQA, delta-net, tree, copying, defragmentation and expert kernels."""
+    Then the prefill, GQA, delta-net, tree, copying, defragmentation and expert kernels."""
     variants = [(None, False), (0.25, False)]
     if device.gpu(torch.device("cuda", 0)).arch == compiler.WGMMA_ARCH:
         variants.append((None, True))
@@ -115,6 +115,8 @@ def sanitizer_workload():
             plan = planning.allocate_plan(shape, partitions, "cuda", on_wgmma)
             planning.fill_plan(plan, case.prefix_lens, min_partition_keys=16)
             case.check(case.run(plan=plan, return_lse=True)[0])
+    for dtype, pool_dtype in test_prefill.DTYPES:
+        test_prefill.check(test_prefill.RAGGED, "cuda", dtype, pool_dtype, chunk_keys=600)
     for dim, fp8, nodes in itertools.product(gqa.HEAD_DIMS, (False, True), (1, 33)):
         window = 100 if fp8 else None
         ops.verify_gqa(

@@ -69,6 +69,11 @@ def test_a_default_is_left_only_for_a_clear_gain():
     assert crossovers.choose({16: [8, 130], 32: [9, 100], 64: [10, 100]}, default=64) == 32
 
 
+def test_a_prefills_crossover_ends_at_the_first_loss():
+    assert crossovers.last_win({32: [1, 2], 64: [2, 2], 128: [3, 2], 256: [3, 4]}) == 64
+    assert crossovers.last_win({32: [3, 2]}) == 1
+
+
 def test_tuning_replaces_a_bad_cache_or_says_that_it_needs_a_gpu(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(doctor, "_CHECKS", (doctor._TUNE,))
     monkeypatch.setattr(tuning, "file_for", lambda *card: tmp_path / "tuning.json")

@@ -1,15 +1,29 @@
-"""Long prompts: FlashInfer's prefill against Triton's, and split drafts against unsplit ones."""
+"""Long prompts: each prefill path against Triton's, and split drafts against unsplit ones."""
+
+from collections import Counter
 
 import pytest
+import torch
 
 from tests.support import models
 from tests.support.answers import GREEDY, paths_in
 from tests.support.rigging import AS_DRAFTED
 from tests.support.servers import generate, on, prompt_log_probs
+from tests.support.setup import ON_GPU
 
 PROMPT = models.python_tokens(1000)
 MOST_GAP = 0.03
-ONE_SHOT_LIMIT = 131_072  # SGLang's default: a longer prompt's prefix is merged from chunks
+MOST_FP8_GAP = 0.048  # what FlashInfer's paths gave beside an fp8 pool
+ONE_CHUNK = 131_072  # SGLang's default: a longer prefix is expanded in chunks
+# Batches of prefixes and new tokens, at a GPU's sizes. The crossovers lie at 128, and on shards at
+# 512. Graphs hold 1,024 tokens.
+TURNS = [
+    [(3000, 128)],
+    [(3000, 136)],
+    [(2992, 8), (3000, 128), (2000, 136), (0, 72), (80, 304), (1200, 8), (3000, 104)],
+    [(3008, 512), (3008, 520), (496, 40), (0, 200)],
+    [(2800, 1056), (1600, 1056)],
+]
 
 
 def gap_to_triton(running, start):
@@ -19,9 +33,35 @@ def gap_to_triton(running, start):
     return float((found - expected).abs().mean())
 
 
-@on("chunked-prefix")
+@on("turns", "turns-fp8", "turns-sharded", "turns-sharded-fp8", "turns-own-card")
+def test_ragged_turns_give_tritons_logprobs_on_both_sides_of_each_crossover(served, start, record):
+    """A CPU is held to float32. Each turn has text of its own, so that no other has cached it."""
+    scale, text = 1 if ON_GPU else 8, models.python_tokens(8000)
+    generate(served, [(text[: 3016 // scale], {"max_new_tokens": 1})])
+    before, gaps, first = Counter(served.server.info()["prefills"]), [], 3100
+    for batch in TURNS:
+        prefixes, prompts = [prefix // scale for prefix, _ in batch], []
+        for prefix, (_, tokens) in zip(prefixes, batch, strict=True):
+            prompts.append(text[:prefix] + text[first : first + tokens // scale])
+            first += 97
+        found = prompt_log_probs(served, prompts, prefixes)
+        if ON_GPU:
+            expected = prompt_log_probs(start("triton-prefill"), prompts, prefixes)
+        else:
+            exact = (models.prompt_log_probs(served.model, prompt) for prompt in prompts)
+            expected = [own[prefix:] for own, prefix in zip(exact, prefixes, strict=True)]
+        gaps.append(float((torch.cat(found) - torch.cat(expected)).abs().mean()))
+    record(served.name, gaps)
+    most = 1e-4 if not ON_GPU else MOST_FP8_GAP if served.setup.has_fp8 else MOST_GAP
+    assert max(gaps) < most
+    taken = Counter(served.server.info()["prefills"]) - before
+    assert taken["absorbed"] == (8 if served.setup.ranks > 1 else 6), taken
+    assert taken["expanded"] >= 4 and (taken["graphs"] >= 3 or not ON_GPU), taken
+
+
+@on("chunked-prefix", "flashinfer-prefill")
 def test_a_chunked_prefix_gives_tritons_logprobs(served, start, record):
-    record("chunked prefix, bf16", gap := gap_to_triton(served, start))
+    record(served.name, gap := gap_to_triton(served, start))
     assert gap < MOST_GAP
     assert served.server.info()["patches"]["prefix-merge"]["state"] == "applied"
 
@@ -37,32 +77,31 @@ def test_requests_whose_prefixes_end_in_different_chunks_share_a_prefill(served)
         assert reply.log_probs == pytest.approx(expected.tolist(), abs=0.15)
 
 
-@on("chunked-prefix-unpatched")
-def test_without_the_patch_it_does_not(served, start, record):
-    record("chunked prefix, bf16, unpatched", gap := gap_to_triton(served, start))
+@on("flashinfer-prefill-unpatched")
+def test_without_the_patch_flashinfer_does_not(served, start, record):
+    record(served.name, gap := gap_to_triton(served, start))
     assert gap > 2 * MOST_GAP
 
 
 @on("chunked-prefix-fp8")
-def test_in_fp8_chunks_are_no_further_from_triton_than_one_shot(served, start, record):
-    record("chunked prefix, fp8", chunked := gap_to_triton(served, start))
-    record("one shot, fp8", one_shot := gap_to_triton(start("one-shot-fp8"), start))
-    assert chunked <= one_shot
+def test_in_fp8_chunks_are_no_further_from_triton_than_flashinfers(served, start, record):
+    record(served.name, gap := gap_to_triton(served, start))
+    assert gap < MOST_FP8_GAP
 
 
 @on("long")
 def test_a_prompt_of_200_000_tokens_agrees_between_the_prefills(served, start, record):
     """So far past its training the model may be more sensitive to rounding. The last tokens that
-    are prefilled in one shot show how much."""
+    have a prefix of one chunk show how much."""
     before, prompt = 32_768, models.python_tokens(200_000)
     (found,), (expected,) = (
-        prompt_log_probs(one, [prompt], ONE_SHOT_LIMIT - before)
+        prompt_log_probs(one, [prompt], ONE_CHUNK - before)
         for one in (served, start("triton-prefill"))
     )
     gaps = (found - expected).abs()
-    record("200,000 tokens, in one shot", one_shot := float(gaps[:before].mean()))
+    record("200,000 tokens, in one chunk", one_shot := float(gaps[:before].mean()))
     record("200,000 tokens, in chunks", chunked := float(gaps[before:].mean()))
-    assert len(gaps) == 200_000 - ONE_SHOT_LIMIT + before - 1
+    assert len(gaps) == 200_000 - ONE_CHUNK + before - 1
     assert chunked < max(MOST_GAP, 1.5 * one_shot)
 
 

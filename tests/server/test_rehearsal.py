@@ -4,7 +4,11 @@ The second rank's logits are perturbed throughout, so it must take the first one
 A CPU rehearses the `ddtree` and `eagle3` configs, with dense MLPs in the place of INT4 experts.
 """
 
+import inspect
+import itertools
+import json
 import re
+import textwrap
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -72,7 +76,8 @@ def test_it_starts_as_a_kimi_server_does(served):
     assert "NCCL_P2P_LEVEL is set by" in log and "type=KimiK25ForConditionalGeneration" in log
     if ON_GPU:
         assert "CompressedTensorsWNA16MarlinMoE" in log and info["moe"]["sizes"], info["moe"]
-        assert info["attention"]["target"]["prefill"] == "flashinfer"
+        assert info["attention"]["target"]["prefill"].startswith("ddtree CUDA kernel")
+        assert info["prefills"]["graphs"] and info["memory"]["estimate"]["prefill graphs"]
 
 
 @_EVERY_KIND
@@ -113,6 +118,35 @@ def test_int4_experts_on_two_ranks_give_float32s_logprobs(served, record):
     gap = float((found - models.prompt_log_probs(served.model, prompt)).abs().mean())
     record(f"{served.name}, gap to float32", gap)
     assert gap < served.setup.mean_rounding
+
+
+def conversation(path):
+    """A recorded one in OpenAI's form, or else an agent that reads a file piece by piece."""
+    if path is not None:
+        return json.loads(path.read_bytes())["messages"]
+    source, ends = inspect.getsource(textwrap), [0, 1500, 1600, 2300, 2340, 4000, 4200]
+    turns = (
+        [{"role": "user", "content": source[begin:end]}, {"role": "assistant", "content": "Next."}]
+        for begin, end in itertools.pairwise(ends)
+    )
+    return [*itertools.chain(*turns)]
+
+
+@on("kimi-agents")
+def test_a_session_is_served_from_prefill_graphs_and_step_graphs(served, start, record, request):
+    messages = conversation(request.config.getoption("conversation"))
+    answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"][:6]
+    asks = [({"messages": messages[:at]}, {"ignore_eos": True}) for at in answers]
+    force(served, governor_of(served)["widths"][1])
+    before, peer = served.server.info(), start(*served.setup.peers)
+    found = [ask_all(served, [ask])[0] for ask in asks]
+    after = served.server.info()
+    expected = [ask_all(peer, [ask], with_runners_up=True)[0] for ask in asks]
+    figures = Counter(after["prefills"]) - Counter(before["prefills"])
+    figures["step_graphs"] = after["step_graphs"]["replays"] - before["step_graphs"]["replays"]
+    record("a session", {**figures, **(judged := verdicts(served, expected, found))})
+    assert "different" not in judged and figures["graphs"] >= 3 and figures["absorbed"] > 0
+    assert figures["step_graphs"] > sum(answer.steps for answer in found) / 2
 
 
 @on("kimi-one-rank", "kimi-one-rank-fp8")

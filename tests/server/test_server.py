@@ -104,6 +104,7 @@ def test_the_server_says_which_path_runs(served):
     if served.name.endswith("not-mla"):
         assert served.server.log().count("ddtree: this is not an MLA model") == (not ON_GPU)
         assert not ON_GPU or "GQA kernel" in served.server.attention_paths()["target"]["decode"]
+        assert not ON_GPU or served.server.attention_paths()["target"]["prefill"] == "flashinfer"
         return
     paths = served.server.attention_paths()["target"]
     assert ("ddtree CUDA kernel" if ON_GPU else "torch reference") in paths["decode"]

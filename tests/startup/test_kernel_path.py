@@ -13,5 +13,8 @@ def test_the_backend_names_sm120s_path(resolve, monkeypatch):
     from sglang_ddtree.attention.backend import DDTreeAttnBackend
 
     monkeypatch.setattr(device, "_GPUS", {torch.device("cpu"): device.Gpu(120, 188)})
-    backend = SimpleNamespace(req_to_token=torch.empty(0), fp8_pool=False, _prefill_name="triton")
-    assert DDTreeAttnBackend.describe(backend).get("kernel_path") == "mma"
+    backend = SimpleNamespace(req_to_token=torch.empty(0), fp8_pool=False, dcp_size=1)
+    backend._mla_prefill, backend._prefill_name = object(), "triton"
+    kernel = "ddtree CUDA kernel (sm_120)"
+    described = {"decode": kernel, "prefill": kernel, "kernel_path": "mma"}
+    assert DDTreeAttnBackend.describe(backend) == described

@@ -66,7 +66,6 @@ def test_following_the_remedy_ends_the_refusal(resolve, name, flag):
         ("--speculative-draft-attention-backend triton", "draft-attention-backend triton"),
         ("--prefill-attention-backend triton", "--prefill-attention-backend triton"),
         ("--dcp-comm-backend ag_rs", "another exchange"),
-        ("--cuda-graph-backend-prefill breakable", "CUDA graphs for prefill"),
         ("--enable-lora", "LoRA"),
         ("--ddtree-defrag auto", "decode context parallelism"),
         ('--json-model-override-args {"kv_lora_rank":256}', "latent is 256"),

@@ -66,15 +66,6 @@ def test_a_chain_reads_no_row_that_its_request_has_not_written(on_shards):
     assert step.slots[:, :NODES].tolist() == [[0, 0, 0], [200, 0, 0]]
 
 
-@pytest.mark.parametrize("rank", range(SIZE))
-def test_a_prefill_lists_the_rows_of_prefixes_that_end_on_any_rank(on_shards, rank):
-    backend, lengths = backend_of(on_shards, rank), [6, 0, 9]
-    batch = SimpleNamespace(req_pool_indices=torch.arange(3), extend_prefix_lens_cpu=lengths)
-    slots = torch.cat([row[:n] for row, n in zip(backend.req_to_token, lengths, strict=True)])
-    found = backend._prefix_metadata(batch).dcp_local_prefix_kv_indices
-    assert found.tolist() == (slots[slots % SIZE == rank] // SIZE).tolist()
-
-
 def test_kv_scales_are_refused(on_shards, monkeypatch):
     """SGLang loads them for a layer's first attention, and a sharded step runs its second."""
     sharded = on_shards("attention.sharded")
@@ -117,12 +108,29 @@ def test_layers_that_the_exchange_would_get_wrong_are_refused(
 
 
 @pytest.mark.parametrize(
-    ("is_sharded", "length", "mixes"),
-    [(True, 16_384, True), (True, 16_385, False), (False, 200_000, True)],
+    ("is_sharded", "head", "length", "mixes"),
+    [
+        (True, 32, 16_384, True),
+        (True, 32, 16_385, False),
+        (True, 128, 200_000, True),
+        (False, 32, 200_000, True),
+    ],
 )
-def test_long_contexts_are_not_gathered_for_a_mixed_step(on_shards, is_sharded, length, mixes):
+def test_long_contexts_are_not_gathered_for_a_mixed_step(
+    on_shards, is_sharded, head, length, mixes
+):
     mixed_chunks = on_shards("patches.mixed_chunks", dcp_enabled=is_sharded)
     from sglang.srt.sampling.sampling_params import SamplingParams
 
     request = SimpleNamespace(seqlen=length, sampling_params=SamplingParams(), grammar=None)
-    assert mixed_chunks._can_mix([request, request]) == mixes
+    model = SimpleNamespace(qk_nope_head_dim=head, v_head_dim=head)
+    assert mixed_chunks._can_mix([request, request], model) == mixes
+
+
+@pytest.mark.parametrize(("stock", "method"), [("pcie_ipc", None), ("pynccl", "pynccl")])
+def test_an_eager_all_reduce_stays_off_the_graphs_communicator(on_shards, stock, method):
+    """NCCL has won this size, which the PCIe path would accept."""
+    dispatch = on_shards("allreduce.dispatch").Dispatch(None)
+    pynccl = SimpleNamespace(available=True)
+    dispatch._group = group = SimpleNamespace(pynccl_comm=pynccl, torch_symm_mem_comm=None)
+    assert dispatch._method(lambda *args: stock, group, torch.empty(300, 8)) == method

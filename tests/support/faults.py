@@ -11,6 +11,7 @@ NO_PINNING = {"FAULT_NO_PINNING": "1"}
 TORCH_EXPERTS = {"FAULT_TORCH_EXPERTS": "1"}
 TORCH_HEAD_NORMS = {"FAULT_TORCH_HEAD_NORMS": "1"}
 MARLIN_LOSES = {"FAULT_MARLIN_LOSES": "1"}  # whatever the clock says
+EARLY_CROSSOVERS = {"FAULT_EARLY_CROSSOVERS": "1"}  # of a prefill: an eighth of the defaults
 SPARE_BYTES = "FAULT_SPARE_BYTES"
 SHOWN_BYTES = "FAULT_SHOWN_BYTES"
 
@@ -37,6 +38,11 @@ def register():
         from sglang_ddtree.moe import contest
 
         contest._LEAST_GAIN = 0
+    if EARLY_CROSSOVERS.keys() <= os.environ.keys():
+        from sglang_ddtree.ops.tuning import Tuning
+
+        early = Tuning(absorbed_tokens=16, sharded_absorbed_tokens=64)
+        hooks.wrap("sglang_ddtree.ops.device.tuning_of", lambda original, where: early)
     if SPARE_BYTES in os.environ:
         pools = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator"
         hooks.wrap(f"{pools}._profile_available_bytes", _take_the_rest)

@@ -4,6 +4,7 @@ import functools
 
 from bench.lib import sm120_plugin, stand_in
 from sglang_ddtree.names import ALWAYS_CONTEST
+from sglang_ddtree.ops import tuning
 from tests.support import drafters, faults, host_cache, kimi, models, rigging
 from tests.support.setup import ON_GPU, OWN_DRAFTER, Setup, Shipped, ShippedOnStandIn
 
@@ -17,6 +18,7 @@ _SMALL_CHUNKS = {
 _SESSIONS = "--enable-streaming-session"
 _MIXED = "--enable-mixed-chunk"
 _HOST_CACHE = "--enable-hierarchical-cache --hicache-ratio 8 " + host_cache.FLAGS * (not ON_GPU)
+_FLASHINFER = "--prefill-attention-backend flashinfer"
 _FP8 = "--kv-cache-dtype fp8_e4m3"
 
 
@@ -29,6 +31,23 @@ def _prefilling(flags="", env=None, **fields):
         write_model=models.write_long_target,
         needs="gpu",
         general=False,
+    )
+
+
+def _turns(flags="", **fields):
+    """For ragged prefills over prefixes of several chunks. A CPU takes an eighth of each size."""
+    sizes = "--context-length 4096 --chunked-prefill-size 4096 --max-total-tokens 32768"
+    chunks = {"SGLANG_MAX_KV_CHUNK_CAPACITY": "1024" if ON_GPU else "128"}
+    early = {} if ON_GPU else faults.EARLY_CROSSOVERS
+    return Setup(
+        "demo-plain",
+        f"{sizes} --cuda-graph-bs-decode 1 {_PREFILL_GRAPHS * ON_GPU} {flags}",
+        env={**sm120_plugin.ON_SM120S_PATHS, **chunks, **early, **fields.pop("env", {})},
+        write_model=models.write_long_target,
+        general=False,
+        group="prefill",
+        peers=("triton-prefill",) * ON_GPU,
+        **fields,
     )
 
 
@@ -148,7 +167,7 @@ SETUPS = {
         "demo-eagle3",
         _PREFILL_GRAPHS,
         2.2,
-        "flashinfer",
+        "ddtree",
         models.write_wide_target,
         needs="gpu",
     ),
@@ -156,7 +175,7 @@ SETUPS = {
         "demo-dflash",
         _FP8,
         2.0,
-        "flashinfer",
+        "ddtree",
         models.write_wide_target,
         env={"SGLANG_MAX_KV_CHUNK_CAPACITY": "256"},  # so that these prompts meet chunked prefixes
         needs="gpu",
@@ -225,18 +244,19 @@ SETUPS = {
     "agents-sharded": _sharded(
         "demo-ddtree",
         f"{_MIXED} {_HOST_CACHE} {_SESSIONS} --max-total-tokens 512 --dcp-replicate-q-proj",
-        env={} if ON_GPU else faults.NO_PINNING,
+        write_model=models.write_wide_target,
+        env=faults.EARLY_CROSSOVERS | ({} if ON_GPU else faults.NO_PINNING),
         plugins=() if ON_GPU else (host_cache,),
     ),
     "dflash-sharded": _sharded("demo-dflash", "", peers=("one-rank-dflash",)),
     "plain-sharded": _sharded("demo-plain", ""),
-    # FlashInfer prefills it, over a prefix in one shot and in chunks.
+    # Our kernels prefill it, over a prefix of one chunk and of two.
     "ddtree-four-shards": _sharded(
         "demo-ddtree",
         _MIXED,
         ranks=4,
         write_model=models.write_wide_target,
-        env={**_SMALL_CHUNKS, "SGLANG_MAX_KV_CHUNK_CAPACITY": "448"},
+        env={**faults.EARLY_CROSSOVERS, "SGLANG_MAX_KV_CHUNK_CAPACITY": "448"},
         peers=("one-rank",),
         needs="gpu",
     ),
@@ -341,7 +361,7 @@ SETUPS = {
         "demo-ddtree",
         f"{_FP8} {_PREFILL_GRAPHS}",
         3.0,
-        "flashinfer",
+        "ddtree",
         models.write_wide_target,
         needs="gpu",
         defrags=True,
@@ -351,13 +371,17 @@ SETUPS = {
         "demo-eagle3", f"{_FP8} --speculative-draft-window-size 64", 2.2, "ddtree", needs="gpu"
     ),
     "chunked-prefix": _prefilling(env=_SMALL_CHUNKS, peers=("triton-prefill",)),
-    "chunked-prefix-unpatched": _prefilling(
-        env={**_SMALL_CHUNKS, **faults.UNPATCHED_MERGE}, peers=("triton-prefill",)
+    "chunked-prefix-fp8": _prefilling(_FP8, _SMALL_CHUNKS, peers=("triton-prefill",)),
+    "flashinfer-prefill": _prefilling(_FLASHINFER, _SMALL_CHUNKS, peers=("triton-prefill",)),
+    "flashinfer-prefill-unpatched": _prefilling(
+        _FLASHINFER, {**_SMALL_CHUNKS, **faults.UNPATCHED_MERGE}, peers=("triton-prefill",)
     ),
-    "chunked-prefix-fp8": _prefilling(
-        _FP8, _SMALL_CHUNKS, peers=("triton-prefill", "one-shot-fp8")
-    ),
-    "one-shot-fp8": _prefilling(_FP8),
+    "turns": _turns(),
+    "turns-fp8": _turns(_FP8, needs="gpu"),
+    "turns-sharded": _turns("--dcp-size 2", ranks=2),
+    "turns-sharded-fp8": _turns(f"--dcp-size 2 {_FP8}", ranks=2, needs="gpu"),
+    # On sm_90 and sm_100, FlashInfer takes the largest batches.
+    "turns-own-card": _turns(_FP8, env={tuning.PATH_VARIABLE: tuning.AUTO}, needs="gpu"),
     "long": _long(peers=("triton-prefill", "unsplit-drafter")),
     "triton-prefill": _long("--prefill-attention-backend triton"),
     "unsplit-drafter": _long("--speculative-draft-attention-backend triton"),

@@ -12,7 +12,7 @@ ON_BOTH = {"reference", "hybrid"}
 ON_NEWEST = {
     *("two-front-ends", "eagle3-tree", "mla-drafter-paged-tree", "not-mla"),
     *("ddtree-expert-parallel", "dflash-sharded", "agents-sharded", "copying", "dspark"),
-    *("ddtree", "kimi-ddtree", "kimi-eagle3"),
+    *("ddtree", "kimi-ddtree", "kimi-eagle3", "turns-sharded"),
 }
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 from sglang.srt.runtime_context import get_parallel
 
 from sglang_ddtree.compat.hooks import wrap
@@ -28,6 +30,14 @@ def _store(
     rows[0] = 0
 
 
+def _store_new_latents(
+    original: Any, layer: Any, both: Any, latents: torch.Tensor, rope: torch.Tensor, batch: Any
+) -> None:
+    """As on CUDA. SGLang's way for a CPU knows no shards."""
+    where = KVWriteLoc.for_batch(batch)
+    get_token_to_kv_pool().set_mla_kv_buffer(layer.attn_mha, where, latents[:, None], rope)
+
+
 def _merge(
     original: Any, values: torch.Tensor, lse: torch.Tensor, group: Any, is_lse_base_on_e: bool
 ) -> torch.Tensor:
@@ -40,4 +50,6 @@ def _merge(
 def install() -> None:
     wrap("sglang.srt.distributed.parallel_state.initialize_model_parallel", _as_if_on_cuda)
     wrap("sglang.srt.mem_cache.memory_pool.MLATokenToKVPool._scatter_mla_rows", _store)
+    methods = "sglang.srt.models.deepseek_common.attention_forward_methods"
+    wrap(f"{methods}.forward_mha.DeepseekMHAForwardMixin._set_mla_kv_buffer", _store_new_latents)
     wrap("sglang.srt.layers.dcp.comm.dcp_a2a_lse_reduce", _merge)

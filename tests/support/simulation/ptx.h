@@ -15,6 +15,9 @@ inline thread_local uint4 shared[1];
 namespace ddtree::moe {
 inline thread_local uint4 shared[1];
 }
+namespace ddtree::prefill {
+inline thread_local uint4 shared[1];
+}
 namespace ddtree::gqa {
 inline thread_local uint4 shared[1];
 }
