@@ -21,7 +21,7 @@ TURNS = [
     [(3000, 128)],
     [(3000, 136)],
     [(2992, 8), (3000, 128), (2000, 136), (0, 72), (80, 304), (1200, 8), (3000, 104)],
-    [(3008, 512), (3008, 520), (496, 40), (0, 200)],
+    [(4800, 512), (4800, 520), (496, 40), (0, 200)],
     [(2800, 1056), (1600, 1056)],
 ]
 
@@ -37,8 +37,8 @@ def gap_to_triton(running, start):
 def test_ragged_turns_give_tritons_logprobs_on_both_sides_of_each_crossover(served, start, record):
     """A CPU is held to float32. Each turn has text of its own, so that no other has cached it."""
     scale, text = 1 if ON_GPU else 8, models.python_tokens(8000)
-    generate(served, [(text[: 3016 // scale], {"max_new_tokens": 1})])
-    before, gaps, first = Counter(served.server.info()["prefills"]), [], 3100
+    generate(served, [(text[: 4816 // scale], {"max_new_tokens": 1})])
+    before, gaps, first = Counter(served.server.info()["prefills"]), [], 4900
     for batch in TURNS:
         prefixes, prompts = [prefix // scale for prefix, _ in batch], []
         for prefix, (_, tokens) in zip(prefixes, batch, strict=True):
@@ -55,7 +55,7 @@ def test_ragged_turns_give_tritons_logprobs_on_both_sides_of_each_crossover(serv
     most = 1e-4 if not ON_GPU else MOST_FP8_GAP if served.setup.has_fp8 else MOST_GAP
     assert max(gaps) < most
     taken = Counter(served.server.info()["prefills"]) - before
-    assert taken["absorbed"] == (8 if served.setup.ranks > 1 else 6), taken
+    assert taken["absorbed"] == (9 if served.setup.ranks > 1 else 6), taken
     assert taken["expanded"] >= 4 and (taken["graphs"] >= 3 or not ON_GPU), taken
 
 

@@ -36,7 +36,7 @@ def _prefilling(flags="", env=None, **fields):
 
 def _turns(flags="", **fields):
     """For ragged prefills over prefixes of several chunks. A CPU takes an eighth of each size."""
-    sizes = "--context-length 4096 --chunked-prefill-size 4096 --max-total-tokens 32768"
+    sizes = "--context-length 8192 --chunked-prefill-size 4096 --max-total-tokens 32768"
     chunks = {"SGLANG_MAX_KV_CHUNK_CAPACITY": "1024" if ON_GPU else "128"}
     early = {} if ON_GPU else faults.EARLY_CROSSOVERS
     return Setup(
