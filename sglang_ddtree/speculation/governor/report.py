@@ -61,9 +61,9 @@ class Report:
 
     def spent(self, sample: Sample) -> None:
         self._seconds[sample.width] += sample.seconds
-        counts, drafts = self._verified[str(sample.width)], sample.accepted
+        counts = self._verified[str(sample.width)]
         counts["steps"] += sample.load.requests
-        counts["tokens"] += sample.load.requests + (0 if drafts is None else int(drafts.sum()))
+        counts["tokens"] += sample.load.requests + sample.accepted_drafts
         now = time.monotonic()
         if self._with_log and now > self._logged_at + _LOG_EVERY_SECONDS:
             self._log_switches(now, sample.load.requests)

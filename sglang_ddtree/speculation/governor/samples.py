@@ -20,6 +20,7 @@ class Sample:
     accepted: np.ndarray | None = None
     promised: np.ndarray | None = None
     sizes: np.ndarray | None = None  # of each request's tree, if they were cut to what pays
+    accepted_drafts: int = 0  # the exact count, which `accepted` reweights for the policy
 
 
 def _lasting_gains(by_request: np.ndarray) -> np.ndarray:
@@ -43,16 +44,19 @@ def sample_of(
     """`evidence` is on the host."""
     match [tensor.numpy() for tensor in evidence]:
         case [lengths]:
-            drafts, requests = np.array([lengths.sum() - len(lengths)]), np.array([len(lengths)])
-            return Sample(width, load, seconds, drafts, requests)
+            drafts = int(lengths.sum()) - len(lengths)
+            one_band = np.array([drafts]), np.array([len(lengths)])
+            return Sample(width, load, seconds, *one_band, None, drafts)
         case [path, log_probs]:
             starts = widths[:-1]
-            accepted = np.add.reduceat(np.bincount(path[path > 0], minlength=widths[-1]), starts)
+            nodes = path[path > 0]
+            accepted = np.add.reduceat(np.bincount(nodes, minlength=widths[-1]), starts)
             by_request = np.add.reduceat(
                 np.nan_to_num(np.exp(log_probs[:, 1:])), np.subtract(starts, 1), 1
             )
             promised = _lasting_gains(by_request)
             accepted = accepted * (promised + _TINY) / (by_request.sum(0) + _TINY)
             sizes = np.isfinite(log_probs).sum(1) if is_sized else None
-            return Sample(width, load, seconds, accepted[: widths.index(width)], promised, sizes)
+            verified = accepted[: widths.index(width)]
+            return Sample(width, load, seconds, verified, promised, sizes, len(nodes))
     return Sample(width, load, seconds)
