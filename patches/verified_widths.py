@@ -1,8 +1,7 @@
 """Makes SGLang's acceptance figures count the drafts that were verified.
 
 It takes every step for one of the full width. It does add up a length for each request and step,
-its *cap*, which only ragged verification sets. Here that carries the request's size, or
-else the step's width.
+its *cap*, which only ragged verification sets. Here that carries the step's width.
 """
 
 import functools
@@ -31,8 +30,7 @@ def apply() -> Status:
 
 def _note_the_width(original: Callable[..., None], reporter: Any, batch: Any, result: Any) -> None:
     """SGLang calls this once a step's result is on the host, before it counts anything."""
-    if result.cap_lens is None:
-        result.cap_lens = torch.full([len(batch.reqs)], result.speculative_num_draft_tokens)
+    result.cap_lens = torch.full([len(batch.reqs)], result.speculative_num_draft_tokens)
     original(reporter, batch, result)
 
 

@@ -131,16 +131,6 @@ def _heads(results: Results) -> str:
     return table(["Head", "Chain from", "Chain", "Tree", "Ratio"], rows)
 
 
-def _sizing(results: Results) -> str:
-    rows = []
-    for load, rates in results["rows"].items():
-        best = max((name for name in rates if name.startswith("width")), key=rates.get)
-        cells = (f"{rates[name]:,.0f}" for name in ("no copying", "copying", "sizing", "ragged"))
-        rows.append([load, *cells, f"{rates[best]:,.0f}, at {best}"])
-    modes = "No copying", "Copying", "And sizes", "If idle nodes were free"
-    return table(["Simulated tok/s", *modes, "Best forced width"], rows)
-
-
 def _fp8_loss(figures: Results) -> str:
     rows = (
         [kind, f"{found['gap']:.3f}", f"{found['other_choices']} of {found['tokens']:,}"]
@@ -187,7 +177,6 @@ _TABLES = timing_tables.TABLES | {
     "drafter-steps": ("drafter-layouts", _drafter_steps),
     "calibration": ("calibration", _calibration),
     "heads": ("heads", _heads),
-    "sizing": ("sizing", _sizing),
     "replay": ("replay", _replay),
     "kernels": ("kernels", _kernels),
     "budgets": ("budgets", lambda results: budget_report.markdown(results).partition("\n\n")[2]),

@@ -75,6 +75,16 @@ def allocate_tree(batch: int, nodes: int, max_depth: int, where: torch.device | 
     return Tree(tokens, parents, depths, log_probs, mask, max_depth)
 
 
+def truncate(tree: Tree, width: int, max_depth: int) -> Tree:
+    """The first `width` nodes, which in best-first order are the best tree of that size.
+
+    The tokens and the mask stay contiguous, because the verify pass reads them in place.
+    """
+    tokens, parents, depths, log_probs = (part[:, :width] for part in tree.tensors[:4])
+    mask = tree.mask[:, :width, :width].contiguous()
+    return Tree(tokens.contiguous(), parents, depths, log_probs, mask, max_depth)
+
+
 def lone_root_shape(
     batch: int, where: torch.device | str
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -107,8 +117,8 @@ def expand_lattice(
         tokens: [B, D, K], each position's candidates.
         scores: [B, D, K, K], the logits of a position's candidates after each of the last
             position's. The root reads [:, 0, 0].
-        log_masses: [B, D], of the chance that the token is a candidate at all. Without it, the
-            candidates would share all of the probability, and deep nodes would look too likely.
+        log_masses: [B, D], the log-probability that the token is a candidate at all. Without it,
+            the candidates would share all of the probability, and deep nodes would look too likely.
     """
     fan = tokens.shape[2]
     lists = candidates.select(scores.flatten(0, 2), min(out.tokens.shape[1] - 1, fan))

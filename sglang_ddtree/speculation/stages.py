@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sglang_ddtree import ops
-from sglang_ddtree.ops import sizing
+from sglang_ddtree.ops.tree import truncate
 from sglang_ddtree.speculation import verify
 from sglang_ddtree.speculation.window import Window
 
@@ -21,7 +21,6 @@ class RootStages:
     """Of a step that decodes one token. Each stage leaves its results as attributes."""
 
     width = 1
-    is_sized = False
 
     def __init__(self, worker: Any) -> None:
         self._worker = worker
@@ -50,20 +49,19 @@ class RootStages:
 
 
 class TreeStages(RootStages):
-    """Of a step that verifies the first `width` nodes of the drafted trees, or those that pay."""
+    """Of a step that verifies the first `width` nodes of the drafted trees."""
 
-    def __init__(self, worker: Any, width: int, node_cost: torch.Tensor | None) -> None:
+    def __init__(self, worker: Any, width: int) -> None:
         super().__init__(worker)
-        self.width, self.is_sized, self._node_cost = width, node_cost is not None, node_cost
+        self.width = width
 
     def draft(self, batch: "ScheduleBatch") -> None:
         worker, block = self._worker, self._worker.source.block_size
         run = block if worker.source.max_depth < block else self.width
         self.window = Window.of(batch, worker.offsets, block, self.width, run)
         self._rows = worker.committer.node_rows(batch, self.window)
-        drafted = worker.source.draft_trees(batch, self.window)
-        self.sized = sizing.cut(drafted, self.width, run - 1, self._node_cost)
-        self.tree = self.sized.tree
+        self.drafted = worker.source.draft_trees(batch, self.window)
+        self.tree = truncate(self.drafted, self.width, run - 1)
         self.positions = self.window.prefix_lens.unsqueeze(1) + self.tree.depths
 
     def accept(self, batch: "ScheduleBatch") -> None:

@@ -128,7 +128,7 @@ class StepGraphs:
         most = min(memory_estimate.STEP_GRAPH_REQUESTS, self._most_tokens // stages.width)
         if size > min(most, self._runner.decode_cuda_graph_runner.max_bs):
             return None
-        return size, stages.width, stages.is_sized, sampling, batch.return_logprob, breaks
+        return size, stages.width, sampling, batch.return_logprob, breaks
 
     def _is_due(self, kind: Hashable) -> bool:
         """Makes room if so."""

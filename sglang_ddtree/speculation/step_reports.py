@@ -55,11 +55,10 @@ def _deliver(original: Callable[..., None], *args: Any) -> None:
 def _attach(request: "Req", *parts: torch.Tensor) -> None:
     """SGLang wants an entry for each output token, so a step stands at the first that it gave."""
     prefix_len, tokens, parents, log_probs, path, length, bonus = parts
-    size = 1 + int((parents >= 0).sum())  # idle nodes come last
     step = {
-        "tokens": tokens[:size].tolist(),
-        "parents": parents[:size].tolist(),
-        "probabilities": log_probs[:size].exp().tolist(),
+        "tokens": tokens.tolist(),
+        "parents": parents.tolist(),
+        "probabilities": log_probs.exp().tolist(),
         "path": path[:length].tolist(),
         "bonus": int(bonus),
     }

@@ -57,7 +57,6 @@ class DDTreeWorker:
         widest = max(self.speculative_num_draft_tokens, self.source.block_size)
         self.offsets = torch.arange(widest, device=self.device)
         self.penalties = Penalties(self.model_runner.model_config.vocab_size, self.device)
-        self._node_cost = torch.zeros(1, device=self.device)
         if self.offsets.is_cuda:
             capture.install_hooks()
             device.require(self.offsets.device, device.TREE)
@@ -114,12 +113,10 @@ class DDTreeWorker:
         width: int,
         on_publish: Callable[[torch.Tensor], None] | None,
         grammar_barrier: Callable[[], None] | None,
-        node_cost: float | None = None,
     ) -> tuple[GenerationBatchResult, TreeStages]:
-        """Verifies the first `width` nodes of the drafted trees, or those of them that pay."""
-        cost = None if node_cost is None else self._node_cost.fill_(node_cost)
-        done, keep = self.take(TreeStages(self, width, cost), batch, grammar_barrier)
-        new_lens, accepted, sizes = keep(done.new_lens), done.accepted, done.sized.sizes
+        """Verifies the first `width` nodes of the drafted trees."""
+        done, keep = self.take(TreeStages(self, width), batch, grammar_barrier)
+        new_lens, accepted = keep(done.new_lens), done.accepted
         if on_publish is not None:
             on_publish(new_lens)
         output, tokens = LogitsProcessorOutput(next_token_logits=None), keep(accepted.tokens)
@@ -129,7 +126,6 @@ class DDTreeWorker:
             logits_output=output,
             next_token_ids=tokens.view(-1),
             accept_lens=keep(accepted.lengths),
-            cap_lens=None if sizes is None else keep(sizes),
             new_seq_lens=new_lens,
             next_draft_input=make_draft_input_v2(
                 bonus_tokens=keep(accepted.bonus), new_seq_lens=new_lens

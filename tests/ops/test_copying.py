@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from sglang_ddtree import ops
-from sglang_ddtree.ops import copying, copying_reference, sizing
-from sglang_ddtree.ops.tree import lone_root_shape
+from sglang_ddtree.ops import copying, copying_reference
+from sglang_ddtree.ops.tree import lone_root_shape, truncate
 from tests.ops.test_tree import device  # noqa: F401  (the reference, the simulated kernels, the GPU)
 from tests.support.cases import tree_mask
 
@@ -106,7 +106,7 @@ def test_trees_and_counts_are_the_references(device, seed):
 
     picks = torch.randint(min(vocab, 3), tree.tokens.shape, generator=generator).to(device)
     width = rng.choice([1, nodes // 2, nodes])
-    verified = sizing.cut(tree, width, width - 1).tree
+    verified = truncate(tree, width, width - 1)
     copier.learn(grafted, accepted := ops.accept_tree(verified, picks[:, :width].contiguous()))
     outcome = *tree.tensors[:3], tree.mask, grafted.promises, accepted.path, accepted.tokens
     before = counts.clone()
@@ -159,7 +159,7 @@ def follow_a_copy(where, run_length, width, steps):
     copier, rows, ends = copier_of(texts, where)
     for _ in range(steps):
         grafted = copier.graft(rows, ends, roots_of(texts, where), 17)
-        tree = sizing.cut(grafted.tree, width, width - 1).tree
+        tree = truncate(grafted.tree, width, width - 1)
         runs = torch.tensor([[run_length()] for _ in texts], device=where)
         picks = torch.where(tree.depths < runs, tree.tokens + 1, 0)
         copier.learn(grafted, ops.accept_tree(tree, picks))

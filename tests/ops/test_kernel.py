@@ -13,7 +13,7 @@ import torch
 
 from sglang_ddtree import ops
 from sglang_ddtree.measure import expert_problem
-from sglang_ddtree.ops import compiler, device, experts, gqa, sizing, slot_lists
+from sglang_ddtree.ops import compiler, device, experts, gqa, slot_lists
 from sglang_ddtree.ops import plan as planning
 from sglang_ddtree.ops.kv_move import KvLayers
 from tests.ops import test_copying, test_delta, test_gqa
@@ -134,7 +134,6 @@ def sanitizer_workload():
         )
         table = np.array([slot_lists.row_for(row, 3) for row in slots])
         slot_lists.renumber(table, slot_lists.read_pages(table, slots.device))
-        sizing.cut(tree, budget, 7, torch.tensor([0.01], device="cuda"))
         copier, rows, ends = test_copying.copier_of([[0], [0, 1, 2] * 700 + [0]], "cuda")
         grafted = copier.graft(rows, ends, tree, budget + 1)
         copier.learn(grafted, ops.accept_tree(grafted.tree, grafted.tree.tokens.roll(-1, 1)))

@@ -27,15 +27,7 @@ JOINED_AS_ON_SM120 = {"RIGGING_SM120": "True"}  # where SGLang asserts a hybrid'
 SLOW_RANK = {"RIGGING_SLOW_RANK": "True"}
 OLD_KIMI = {"RIGGING_OLD_KIMI": "True"}  # as before SGLang let a drafter into Kimi's wrapper
 
-_PYTHON_EACH_STEP = [
-    "trees",
-    "as_drafted",
-    "delta_nets_see_chains",
-    "watch_idle",
-    "acceptance_bias",
-    "eager",
-]
-_idle = {"nodes": 0, "gaps": 0}
+_PYTHON_EACH_STEP = ["trees", "as_drafted", "delta_nets_see_chains", "acceptance_bias", "eager"]
 _mixed = {"penalised": 0, "others": 0}
 
 
@@ -83,9 +75,6 @@ def register():
     def rig_governor(original, ladder):
         original(ladder)
         hooks.wrap(f"{governor}.governor.Governor._choose", _dictate_widths)
-        hooks.wrap(f"{governor}.governor.Governor._choose_node_cost", _dictate_node_cost)
-        hooks.wrap("sglang_ddtree.speculation.worker.DDTreeWorker.pick", _compare_idle_nodes)
-        hooks.show_in_server_info("idle", lambda: {key: float(x) for key, x in _idle.items()})
         hooks.wrap(f"{governor}.policy.Policy.observe", _skew_timings)
         hooks.wrap(f"{governor}.governor.Governor.forward", _count_mixed_steps)
         hooks.show_in_server_info("mixed", lambda: dict(_mixed))
@@ -224,40 +213,23 @@ def _dictate_widths(original, governor, batch, load):
     return width, reason
 
 
-def _dictate_node_cost(original, governor, batch):
-    for *_, cost in _asking_for("node_cost", batch):
-        return cost
-    return original(governor, batch)
-
-
-def _compare_idle_nodes(original, worker, batch, logits):
-    """How many nodes stood at their root's position, and how far their logits lay from its."""
-    if any(_asking_for("watch_idle", batch)):
-        positions = batch.spec_info.positions.view(logits.shape[:2])
-        is_idle = positions[:, 1:] == positions[:, :1]
-        gaps = (logits[:, 1:] - logits[:, :1]).abs().amax(-1) * is_idle
-        _idle["nodes"] = _idle["nodes"] + is_idle.sum()
-        _idle["gaps"] = _idle["gaps"] + gaps.sum()
-    return original(worker, batch, logits)
-
-
 def _keep_out_of_graphs(original, graphs, stages, batch, breaks):
     is_rigged = any(True for name in _PYTHON_EACH_STEP for _ in _asking_for(name, batch))
     return None if is_rigged else original(graphs, stages, batch, breaks)
 
 
 def _skew_timings(original, policy, now, sample):
-    """To the first of two ranks, drafting seems dear; to the second, its absence does."""
+    """To the first of two ranks, drafting seems slow; to the second, its absence does."""
     if torch.distributed.get_world_size() == 2:
-        seems_dear = (sample.width > 1) == (torch.distributed.get_rank() == 0)
-        sample = dataclasses.replace(sample, seconds=sample.seconds * (100 if seems_dear else 1))
+        seems_slow = (sample.width > 1) == (torch.distributed.get_rank() == 0)
+        sample = dataclasses.replace(sample, seconds=sample.seconds * (100 if seems_slow else 1))
     original(policy, now, sample)
 
 
 def _bias_picks(original, worker, batch, logits):
-    """With this chance, the root accepts the likeliest draft whatever the target drew."""
+    """With this probability, the root accepts the likeliest draft whatever the target drew."""
     picks = original(worker, batch, logits)
-    for row, _, chance in _asking_for("acceptance_bias", batch):
-        if torch.rand(()) < chance:
+    for row, _, probability in _asking_for("acceptance_bias", batch):
+        if torch.rand(()) < probability:
             picks[row, 0] = worker.rigged_trees.tokens[row, 1]
     return picks

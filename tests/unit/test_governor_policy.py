@@ -30,9 +30,9 @@ def pcie_box(width, load):
 
 
 def experts(width, load):
-    """A step reads the experts that its tokens wake, so width is dearest at middling batches."""
-    woken = 1 - (1 - 8 / 384) ** (load.requests * width)
-    return 4e-3 + 7e-2 * woken + 1e-5 * load.requests * width + (1e-3 if width > OFF else 0)
+    """A step reads the experts that its tokens activate, so width costs most at middling batches."""
+    active = 1 - (1 - 8 / 384) ** (load.requests * width)
+    return 4e-3 + 7e-2 * active + 1e-5 * load.requests * width + (1e-3 if width > OFF else 0)
 
 
 def tiny_model(width, load):
@@ -169,10 +169,10 @@ def test_four_tied_widths_take_turns_less_than_twice_a_minute():
 
 def test_acceptance_does_not_follow_the_waves_of_a_large_batch():
     """The users' answers begin and end together."""
-    acceptance, promised, tokens = Acceptance(bands=1), np.array([64 * 3.0]), []
+    acceptance, predicted, tokens = Acceptance(bands=1), np.array([64 * 3.0]), []
     for step in range(1000):
         luck = 0.7 if step // 20 % 2 else 1.3
-        acceptance.learn(step * 0.01, 64, luck * promised, promised)
+        acceptance.learn(step * 0.01, 64, luck * predicted, predicted)
         tokens.append(acceptance.estimate()[0][1])
     assert tokens[500:] == pytest.approx([4] * 500, rel=0.02)
 
@@ -255,15 +255,15 @@ def test_it_learns_while_requests_come_and_go():
 def test_path_probabilities_move_it_before_a_wider_tree_is_tried():
     policy, load = Policy(TREE), Load(8, 2048)
 
-    def widths_after(seconds, start, wide_promise):
+    def widths_after(seconds, start, wide_prediction):
         now, chosen = start, []
         while now < start + seconds:
             width, reason = policy.choose(now, load)
-            promised = 8 * np.array([1.7, 0.1, wide_promise, 0.0])
-            accepted = promised[: TREE.widths.index(width)]
+            predicted = 8 * np.array([1.7, 0.1, wide_prediction, 0.0])
+            accepted = predicted[: TREE.widths.index(width)]
             step = 0.01 * (1 + width / 20)
             now += step
-            drafted = (accepted, promised) if width > OFF else ()
+            drafted = (accepted, predicted) if width > OFF else ()
             policy.observe(now, Sample(width, load, step, *drafted))
             chosen.append((width, reason))
         return chosen

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from sglang_ddtree import ops
+from sglang_ddtree.ops.tree import truncate
 from sglang_ddtree.settings.ladder import Ladder
 from sglang_ddtree.speculation.governor.costs import Load
 from sglang_ddtree.speculation.governor.policy import Policy
@@ -17,8 +18,8 @@ def test_a_request_that_copies_does_not_decide_the_gain_for_all():
     """One gets 4 tokens and one gets 1. That is worth 2 each, and not the 2.5 of their mean."""
     path = torch.tensor([[0, 1, 2, 3], [0, -1, -1, -1]])
     log_probs = torch.tensor([[0, 0, 0, 0], [0, *[-math.inf] * 3]])
-    sample = sample_of((1, 4), 4, Load(2, 512), 0.01, (path, log_probs), is_sized=False)
-    assert sample.promised == pytest.approx([2]) and sample.accepted == pytest.approx([2])
+    sample = sample_of((1, 4), 4, Load(2, 512), 0.01, (path, log_probs))
+    assert sample.predicted == pytest.approx([2]) and sample.accepted == pytest.approx([2])
 
 
 @pytest.mark.parametrize("requests", [1, 5])
@@ -29,11 +30,11 @@ def test_the_report_counts_each_widths_tokens_exactly(requests):
     tokens = dict.fromkeys(widths, 0)
     for width in widths * 50:
         drafted = ops.build_tree(torch.randn(requests, 5, 3), torch.zeros(requests).long(), 16)
-        verified = ops.Tree(*(part[:, :width] for part in drafted.tensors), drafted.max_depth)
+        verified = truncate(drafted, width, drafted.max_depth)
         accepted = ops.accept_tree(verified, torch.randint(3, (requests, width)))
         tokens[width] += int(accepted.lengths.sum())
         evidence = (accepted.path, drafted.log_probs) if width > 1 else ()
-        report.spent(sample_of(widths, width, load, 0.01, evidence, is_sized=False))
+        report.spent(sample_of(widths, width, load, 0.01, evidence))
     expected = {str(width): {"steps": 50 * requests, "tokens": tokens[width]} for width in widths}
     assert report.summary()["verified"] == expected
 
@@ -41,5 +42,5 @@ def test_the_report_counts_each_widths_tokens_exactly(requests):
 def test_the_report_counts_a_chains_tokens_exactly():
     report = Report(Policy(Ladder((1, 8), 128)), with_metrics=False, with_log=False)
     lengths = torch.tensor([1, 8, 3])
-    report.spent(sample_of((1, 8), 8, Load(3, 512), 0.01, (lengths,), is_sized=False))
+    report.spent(sample_of((1, 8), 8, Load(3, 512), 0.01, (lengths,)))
     assert report.summary()["verified"]["8"] == {"steps": 3, "tokens": 12}

@@ -1,7 +1,7 @@
 """How many tokens a step would give a request at each width.
 
 A narrower tree is the start of a wider one, so a step shows what every narrower width would have
-accepted. For wider ones, the drafter's path probabilities stand in, scaled by how they last held.
+accepted. For wider ones, the drafter's path probabilities stand in, scaled by how accurate they were.
 """
 
 import copy
@@ -22,26 +22,28 @@ class _Counts:
 
     def __init__(self, bands: int) -> None:
         # Decayed sums over requests: of those whose band was verified, and of all that drafted.
-        self._verified, self._accepted, self._promised = np.zeros((3, bands))
-        self._drafted, self._latest_promise = 0.0, np.zeros(bands)
+        self._verified, self._accepted, self._predicted = np.zeros((3, bands))
+        self._drafted, self._latest_prediction = 0.0, np.zeros(bands)
 
-    def learn(self, kept: float, requests: int, accepted: np.ndarray, promised: np.ndarray) -> None:
+    def learn(
+        self, kept: float, requests: int, accepted: np.ndarray, predicted: np.ndarray
+    ) -> None:
         self._drafted = kept * self._drafted + requests
-        self._latest_promise = kept * self._latest_promise + promised
+        self._latest_prediction = kept * self._latest_prediction + predicted
         # The other bands fade too, so that the next look at them counts, but they keep their ratio.
         fading = np.maximum(kept, np.minimum(1, 1 / self._verified.clip(_TINY)))
-        for sums in (self._verified, self._accepted, self._promised):
+        for sums in (self._verified, self._accepted, self._predicted):
             sums *= fading
         seen = slice(len(accepted))
         self._verified[seen] += requests
         self._accepted[seen] += accepted
-        self._promised[seen] += promised[seen]
+        self._predicted[seen] += predicted[seen]
 
     def estimate(self) -> tuple[np.ndarray, np.ndarray]:
         verified = self._verified.clip(_TINY)
-        promise = self._latest_promise / max(self._drafted, _TINY)
-        held = (self._accepted / verified + _TINY) / (self._promised / verified + _TINY)
-        gains = held * (promise + _TINY)
+        prediction = self._latest_prediction / max(self._drafted, _TINY)
+        ratio = (self._accepted / verified + _TINY) / (self._predicted / verified + _TINY)
+        gains = ratio * (prediction + _TINY)
         variances = 2 * gains / verified.clip(1)  # twice a Poisson count's, as runs go
         return np.cumsum([1, *gains]), np.cumsum([0, *variances])
 
@@ -54,12 +56,12 @@ class Acceptance:
         self._estimate: tuple[np.ndarray, np.ndarray] | None = None  # stands through a pause
         self._as_of, self._counted = 0.0, 1  # of the latest step
 
-    def learn(self, now: float, requests: int, accepted: np.ndarray, promised: np.ndarray) -> None:
+    def learn(self, now: float, requests: int, accepted: np.ndarray, predicted: np.ndarray) -> None:
         """Sums over a step's requests. `accepted` has only the bands that were verified."""
         gap, counted = now - self._as_of, min(requests, _MOST_COUNTED)
         kept = 0.5 ** max(gap / _HALF_LIFE_SECONDS, counted / _HALF_LIFE_REQUESTS)
-        self._short.learn(kept if gap < _GAP_SECONDS else 0, requests, accepted, promised)
-        self._long.learn(kept ** (1 / _LONG_MEMORY), requests, accepted, promised)
+        self._short.learn(kept if gap < _GAP_SECONDS else 0, requests, accepted, predicted)
+        self._long.learn(kept ** (1 / _LONG_MEMORY), requests, accepted, predicted)
         self._as_of, self._counted, self._estimate = now, counted, None
 
     def estimate(self) -> tuple[np.ndarray, np.ndarray]:

@@ -6,12 +6,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.runtime_context import get_memory, get_observability, get_parallel, get_schedule
 
 from sglang_ddtree.compat import hooks, lagging
-from sglang_ddtree.names import ALGORITHM
-from sglang_ddtree.settings.ladder import AUTO, OFF, Ladder
+from sglang_ddtree.settings.ladder import OFF, Ladder
 from sglang_ddtree.speculation.governor import admin, host_cache
 from sglang_ddtree.speculation.governor.costs import Load
 from sglang_ddtree.speculation.governor.graphs import AnyWidthBackend, LadderGraphs
@@ -46,8 +44,6 @@ class Governor:
         self.report = Report(policy, is_first and get_observability().enable_metrics, is_first)
         self._started = time.monotonic()
         self._width, self._load = OFF, Load(0, 0)  # of the step that was last prepared
-        self._node_cost: float | None = None
-        self._sizes_trees = algorithm == ALGORITHM and _has_dear_nodes(worker)
         self._is_forming_prefill = False
 
     def form_prefill(self, original: Callable[..., Any], *args: Any, **named: Any) -> Any:
@@ -65,8 +61,7 @@ class Governor:
         context = sum(request.kv.kv_committed_len for request in batch.reqs)
         self._load = Load(len(batch.reqs), context)
         # Ranks time their steps differently, and would hang if their widths differed.
-        choice = *self._choose(batch, self._load), self._choose_node_cost(batch)
-        self._width, reason, self._node_cost = self._ranks.broadcast_object(choice)
+        self._width, reason = self._ranks.broadcast_object(self._choose(batch, self._load))
         self.report.chose(self._width, reason)
         if self._width != OFF or self._steps.needs_slots(batch):
             give_slots(batch)
@@ -86,10 +81,8 @@ class Governor:
             result = self._steps.verify_root(batch, resumes, **options)
         else:
             self._steps.catch_up()
-            if self._node_cost is not None:
-                options["node_cost"] = self._node_cost
             result, evidence = self._steps.speculate(batch, width, **options)
-        self._stopwatch.end_step(width, self._load, evidence, self._node_cost is not None)
+        self._stopwatch.end_step(width, self._load, evidence)
         return result
 
     def catch_up(self) -> None:
@@ -102,17 +95,6 @@ class Governor:
             self._policy.observe(now, sample)
             self.report.spent(sample)
         return self._policy.choose(now, load)
-
-    def _choose_node_cost(self, batch: "ScheduleBatch") -> float | None:
-        """A forced width is verified whole."""
-        is_sized = self._sizes_trees and self._policy.forced == AUTO
-        return self._policy.node_cost.for_next_step() if is_sized else None
-
-
-def _has_dear_nodes(worker: Any) -> bool:
-    """Whether an idle node saves anything, and learned chances can say which should idle."""
-    layers = worker.model_runner.model.modules()
-    return worker.copier is not None and any(isinstance(layer, FusedMoE) for layer in layers)
 
 
 def install_hooks(ladder: Ladder, backend: Callable[[], AnyWidthBackend]) -> None:

@@ -8,13 +8,12 @@ import numpy as np
 from sglang_ddtree.settings.ladder import AUTO, Ladder
 from sglang_ddtree.speculation.governor.acceptance import Acceptance
 from sglang_ddtree.speculation.governor.costs import LEAST_RUN_SECONDS, Belief, Load, Run, StepCosts
-from sglang_ddtree.speculation.governor.node_cost import NodeCost
 from sglang_ddtree.speculation.governor.samples import Sample
 
 _THINK_EVERY_SECONDS = 0.05
 _STAY_SECONDS = 0.5
 # What a switch must gain: a share, beyond this many standard errors. Under a steady load every
-# probe is another chance for noise to break a tie, so the margin is wider there.
+# probe lets noise break a tie once more, so the margin is wider there.
 _NEW_LOAD_MARGIN, _STEADY_MARGIN = (0.01, 1), (0.02, 2.5)
 _NEW_LOAD_OCTAVES, _NEW_LOAD_SECONDS = 0.5, 1.5  # of requests: context swings within one traffic
 _EXPLORE_GAIN = 0.05  # that a width could have, at a load where it is little known
@@ -39,7 +38,6 @@ class Policy:
 
     def __init__(self, ladder: Ladder) -> None:
         self.ladder = ladder
-        self.node_cost = NodeCost(ladder.widths)
         self.forced = AUTO
         self.probes = 0
         self._rung_of = {width: rung for rung, width in enumerate(ladder.widths)}
@@ -54,8 +52,8 @@ class Policy:
         self._steady_octave, self._steady_since = -math.inf, 0.0
 
     def observe(self, now: float, sample: Sample) -> None:
-        if sample.accepted is not None and sample.promised is not None:
-            self._acceptance.learn(now, sample.load.requests, sample.accepted, sample.promised)
+        if sample.accepted is not None and sample.predicted is not None:
+            self._acceptance.learn(now, sample.load.requests, sample.accepted, sample.predicted)
         has_paused = now - sample.seconds - max(self._seen_at) > _PAUSE_SECONDS
         self._seen_at[self._rung_of[sample.width]] = now
         run = self._run
@@ -65,10 +63,7 @@ class Policy:
             self._baseline = run if run.is_long_enough else None
             run = Run(sample.width, sample.load)
         self._run = run
-        seconds = sample.seconds
-        if sample.sizes is not None:
-            seconds = self.node_cost.observe(sample.width, sample.sizes, seconds)
-        run.seconds.append(seconds)
+        run.seconds.append(sample.seconds)
         if self._baseline is not None and run.is_long_enough:
             self._compare(now, self._baseline, run)
             self._baseline = None
@@ -170,7 +165,7 @@ class Policy:
             return None
         if looks_better:
             return closest
-        errors = np.sqrt(belief.variances_from(current))  # assume that a probe turns out dear
+        errors = np.sqrt(belief.variances_from(current))  # assume that a probe is expensive
         step_seconds = np.exp(run.log_time()[0] + belief.mean - belief.mean[current] + errors)
         for rung in sorted(rivals, key=self._seen_at.__getitem__):
             seconds = max(LEAST_RUN_SECONDS, _PROBE_STEPS * step_seconds[rung])

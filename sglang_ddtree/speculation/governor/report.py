@@ -99,7 +99,6 @@ class Report:
             "switches": self._switches,
             "seconds_since_switch": time.monotonic() - self._switched_at,
             "verified": copy.deepcopy(self._verified),
-            "node_cost": self._policy.node_cost.share,
             "probes": self._policy.probes,
             "seconds": {str(width): seconds for width, seconds in self._seconds.items()},
         }

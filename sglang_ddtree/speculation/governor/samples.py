@@ -18,8 +18,7 @@ class Sample:
     load: Load
     seconds: float
     accepted: np.ndarray | None = None
-    promised: np.ndarray | None = None
-    sizes: np.ndarray | None = None  # of each request's tree, if they were cut to what pays
+    predicted: np.ndarray | None = None
     accepted_drafts: int = 0  # the exact count, which `accepted` reweights for the policy
 
 
@@ -34,19 +33,14 @@ def _lasting_gains(by_request: np.ndarray) -> np.ndarray:
 
 
 def sample_of(
-    widths: tuple[int, ...],
-    width: int,
-    load: Load,
-    seconds: float,
-    evidence: Evidence,
-    is_sized: bool,
+    widths: tuple[int, ...], width: int, load: Load, seconds: float, evidence: Evidence
 ) -> Sample:
     """`evidence` is on the host."""
     match [tensor.numpy() for tensor in evidence]:
         case [lengths]:
             drafts = int(lengths.sum()) - len(lengths)
             one_band = np.array([drafts]), np.array([len(lengths)])
-            return Sample(width, load, seconds, *one_band, None, drafts)
+            return Sample(width, load, seconds, *one_band, drafts)
         case [path, log_probs]:
             starts = widths[:-1]
             nodes = path[path > 0]
@@ -54,9 +48,8 @@ def sample_of(
             by_request = np.add.reduceat(
                 np.nan_to_num(np.exp(log_probs[:, 1:])), np.subtract(starts, 1), 1
             )
-            promised = _lasting_gains(by_request)
-            accepted = accepted * (promised + _TINY) / (by_request.sum(0) + _TINY)
-            sizes = np.isfinite(log_probs).sum(1) if is_sized else None
+            predicted = _lasting_gains(by_request)
+            accepted = accepted * (predicted + _TINY) / (by_request.sum(0) + _TINY)
             verified = accepted[: widths.index(width)]
-            return Sample(width, load, seconds, verified, promised, sizes, len(nodes))
+            return Sample(width, load, seconds, verified, predicted, len(nodes))
     return Sample(width, load, seconds)

@@ -35,7 +35,6 @@ class _Lap:
     width: int
     load: Load
     evidence: Evidence
-    is_sized: bool
 
 
 class Stopwatch:
@@ -50,15 +49,15 @@ class Stopwatch:
         self._last_end = torch.cuda.Event(enable_timing=True) if self._on_gpu else _HostEvent()
         self._last_end.record()
 
-    def end_step(self, width: int, load: Load, evidence: Evidence, is_sized: bool) -> None:
+    def end_step(self, width: int, load: Load, evidence: Evidence) -> None:
         copy = sglang_api.async_d2h if self._on_gpu else torch.clone
         start, on_host = self._last_end, tuple(map(copy, evidence))
         self.end_pass()
         if start is not None:
-            self._laps.append(_Lap(start, self._last_end, width, load, on_host, is_sized))
+            self._laps.append(_Lap(start, self._last_end, width, load, on_host))
 
     def finished(self) -> Iterator[Sample]:
         while self._laps and self._laps[0].end.query():
             lap = self._laps.popleft()
             seconds = max(lap.start.elapsed_time(lap.end), 1e-3) / 1e3
-            yield sample_of(self._widths, lap.width, lap.load, seconds, lap.evidence, lap.is_sized)
+            yield sample_of(self._widths, lap.width, lap.load, seconds, lap.evidence)

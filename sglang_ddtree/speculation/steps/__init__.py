@@ -18,7 +18,7 @@ class Steps(Protocol):
     def speculate(
         self, batch: "ScheduleBatch", width: int, **options: Any
     ) -> tuple["GenerationBatchResult", Evidence]:
-        """Drafts, and verifies this many tokens for each request. Trees take a `node_cost` too."""
+        """Drafts, and verifies this many tokens for each request."""
 
     def verify_root(self, batch: "ScheduleBatch", resumes: bool) -> "GenerationBatchResult":
         """Decodes one token without drafting. `resumes` says that the next step will draft."""

@@ -128,8 +128,8 @@ class TreeSteps(DFlashSteps):
 
     def speculate(self, batch: "ScheduleBatch", width: int, **options: Any) -> tuple[Any, Evidence]:
         callbacks = options.get("on_publish"), options.get("grammar_barrier")
-        result, done = self._worker.step(batch, width, *callbacks, options.get("node_cost"))
-        return result, (done.accepted.path, done.sized.log_probs)
+        result, done = self._worker.step(batch, width, *callbacks)
+        return result, (done.accepted.path, done.drafted.log_probs)
 
     def _check(self, worker: Any) -> None:
         if isinstance(worker.drafter, DFlashSource):
