@@ -94,27 +94,6 @@ def _prefill(figures: Results) -> str:
     return table(["Prefill", "Mean gap to Triton's logprobs"], rows)
 
 
-def _calibration(results: Results) -> str:
-    rows = []
-    for run in results["runs"]:
-        full = [tenth for tenth in run["tenths"] if tenth["nodes"] >= results["enough_nodes"]]
-        gap, error = max((abs(own["predicted"] - own["seen"]), own["error"]) for own in full)
-        nodes = sum(tenth["nodes"] for tenth in run["tenths"])
-        figures = f"{nodes:,}", len(full), f"{gap:.3f}", f"{error:.3f}"
-        by_chance = "{1:.3f} ({0:.3f} to {2:.3f})".format(*run["widest_gap_by_chance"])
-        rows.append([run["answers"], run["temperature"], *figures, by_chance])
-    header = [
-        "Answers",
-        "Temperature",
-        "Nodes",
-        f"Tenths with {results['enough_nodes']} or more",
-        "Widest gap",
-        "Its standard error",
-        "A perfect predictor's",
-    ]
-    return table(header, rows)
-
-
 def _replay(results: Results) -> str:
     by_kind = results["rows"]
     rows = ([kind, *(f"{each:.2f}" for each in own.values())] for kind, own in by_kind.items())
@@ -175,7 +154,6 @@ def _features() -> str:
 _TABLES = timing_tables.TABLES | {
     "headline": ("serving", _headline),
     "drafter-steps": ("drafter-layouts", _drafter_steps),
-    "calibration": ("calibration", _calibration),
     "heads": ("heads", _heads),
     "replay": ("replay", _replay),
     "kernels": ("kernels", _kernels),

@@ -78,11 +78,6 @@ def _delta(results: Results) -> str:
     return table(["Microseconds a layer", "Ours", "SGLang's", "Speed"], [*trees, *prefills])
 
 
-def _match(results: Results) -> str:
-    rows = ([text, *(f"{us:.1f}" for us in own.values())] for text, own in results["us"].items())
-    return table(["Microseconds a step", "The search", "With the graft"], rows)
-
-
 def _host_time(results: Results) -> str:
     names = "stock plain", "ddtree, several graphs", "ddtree"
     rows = (
@@ -113,7 +108,6 @@ TABLES: dict[str, tuple[str, Callable[[Results], str]]] = {
     "drafter-block": ("hybrid-kernels", _drafter_block),
     "qwen-steps": ("steps-qwen", _steps),
     "delta": ("hybrid-kernels", _delta),
-    "match": ("match", _match),
     "host-time": ("host-time", _host_time),
     "host-cache": ("host-cache", _host_cache),
     "shards": ("shards", _shards),

@@ -93,14 +93,14 @@ void find_matches(TensorView texts, TensorView rows, TensorView ends, TensorView
               texts_in(texts, rows, ends), data<Match>(matches));
 }
 
-void graft_tree(TensorView texts, TensorView rows, TensorView ends, TensorView heats,
+void graft_tree(TensorView texts, TensorView rows, TensorView ends, TensorView temperature_buckets,
                 TensorView matches, TensorView counts, TensorView drafted_tokens,
                 TensorView drafted_parents, TensorView drafted_depths, TensorView drafted_log_probs,
                 TensorView tokens, TensorView parents, TensorView depths, TensorView log_probs,
-                TensorView mask, TensorView promises, int64_t stream) {
+                TensorView mask, TensorView predictions, int64_t stream) {
   GraftParams p;
   p.texts = texts_in(texts, rows, ends);
-  p.heats = data<int>(heats);
+  p.temperature_buckets = data<int>(temperature_buckets);
   p.matches = data<Match>(matches);
   p.spans = matches.size(1);
   p.counts = data<Counts>(counts);
@@ -115,19 +115,18 @@ void graft_tree(TensorView texts, TensorView rows, TensorView ends, TensorView h
   p.depths = data<int64_t>(depths);
   p.log_probs = data<float>(log_probs);
   p.mask = data<uint8_t>(mask);
-  p.promises = data<Promise>(promises);
+  p.predictions = data<Prediction>(predictions);
   launch_grid(ddtree_graft, dim3(tokens.size(0)), kThreads, stream, p);
 }
 
-void learn_chances(TensorView tokens, TensorView parents, TensorView depths, TensorView mask,
-                   TensorView promises, TensorView path, TensorView emitted, TensorView counts,
-                   int64_t stream) {
+void learn_probabilities(TensorView tokens, TensorView parents, TensorView depths,
+                         TensorView predictions, TensorView path, TensorView emitted,
+                         TensorView counts, int64_t stream) {
   LearnParams p;
   p.tokens = data<int64_t>(tokens);
   p.parents = data<int64_t>(parents);
   p.depths = data<int64_t>(depths);
-  p.mask = data<uint8_t>(mask);
-  p.promises = data<Promise>(promises);
+  p.predictions = data<Prediction>(predictions);
   p.path = data<int64_t>(path);
   p.emitted = data<int64_t>(emitted);
   p.batch = tokens.size(0);
@@ -150,7 +149,7 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(accept_tree, accept_tree);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(move_accepted, move_accepted);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(find_matches, find_matches);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(graft_tree, graft_tree);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(learn_chances, learn_chances);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(learn_probabilities, learn_probabilities);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(tokens_per_part, tokens_per_part);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(parts_per_merge, parts_per_merge);
 

@@ -2,8 +2,8 @@
 // a request.
 #pragma once
 
+#include "probabilities.cuh"
 #include "match.cuh"
-#include "scale.cuh"
 
 namespace ddtree::tree {
 
@@ -17,7 +17,7 @@ constexpr int kDead = 1 << 20;         // a path that costs this much is not off
 
 struct GraftParams {
   Texts texts;
-  const int* heats;  // [rows]
+  const int* temperature_buckets;  // [rows]
   const Match* matches;
   int spans;
   const Counts* counts;
@@ -27,7 +27,7 @@ struct GraftParams {
   int64_t *tokens, *parents, *depths;  // [batch, nodes]
   float* log_probs;
   uint8_t* mask;
-  Promise* promises;
+  Prediction* predictions;
 };
 
 // The drafter's nodes, and then each branch's chain.
@@ -36,9 +36,8 @@ struct Offers {
   int match[kMaxOffers];
   int longest_below[kMaxOffers];  // of its children's matches
   int cost[kMaxOffers], path_cost[kMaxOffers], rank[kMaxOffers];
-  Promise promise[kMaxOffers];
+  Prediction prediction[kMaxOffers];
   Match buckets[kBuckets], branches[kBranches];
-  Scale scale;
 
   __device__ static int first_of(const GraftParams& p, int branch) {
     const int side = min(p.nodes - 1, kSideDepth);
@@ -105,10 +104,10 @@ struct Offers {
   __device__ void price(const GraftParams& p, int node) {
     const float* drafted = p.drafted_log_probs + int64_t{blockIdx.x} * p.drafted;
     const Features features = {
-        p.heats[p.texts.rows[blockIdx.x]],
+        p.temperature_buckets[p.texts.rows[blockIdx.x]],
         node < p.drafted ? expf(drafted[node] - drafted[parent[node]]) : -1.0f, match[node],
         depth[node], longest_below[parent[node]]};
-    const float nats = -logf(chance(features, p.counts, promise[node]));
+    const float nats = -logf(probability(features, p.counts, prediction[node]));
     cost[node] = int(fminf(nats * kCostUnits + 0.5f, kDead));
   }
 
@@ -118,9 +117,8 @@ struct Offers {
     p.tokens[at] = is_filler ? 0 : token[node];
     p.parents[at] = is_filler ? 0 : node ? rank[parent[node]] : -1;
     p.depths[at] = is_filler ? 1 : depth[node];
-    const float log_prob = is_filler ? -INFINITY : scale.log_chance(-path_cost[node] / kCostUnits);
-    p.log_probs[at] = log_prob;
-    p.promises[at] = (is_filler || node == 0 ? Promise{-1} : promise[node]).with(log_prob);
+    p.log_probs[at] = is_filler ? -INFINITY : -path_cost[node] / kCostUnits;
+    p.predictions[at] = is_filler || node == 0 ? Prediction{-1, 0, 0} : prediction[node];
     uint8_t* sees = p.mask + at * p.nodes;
     for (int seen = node; seen >= 0; seen = is_filler && seen ? 0 : parent[seen]) {
       sees[rank[seen]] = 1;
@@ -145,7 +143,6 @@ __global__ void __launch_bounds__(kThreads) ddtree_graft(GraftParams p) {
   });
   __syncthreads();
   if (threadIdx.x < kBranches) offers.merge(p, threadIdx.x);
-  if (threadIdx.x == kThreads - 1) offers.scale.fit(p.counts, p.heats[p.texts.rows[blockIdx.x]]);
   for_each_offer([&](int node) {
     if (node && offers.cost[node] == 0) {
       atomicMax(&offers.longest_below[offers.parent[node]], offers.match[node]);

@@ -1,6 +1,7 @@
-"""Branches copied from a request's own text, ranked with a drafter's by their chance of acceptance.
+"""Prompt lookup: branches copied from a request's own text, and grafted on a drafter's tree.
 
-On a GPU nothing here waits for the device.
+All nodes are ranked by their probability of acceptance. On a GPU nothing here waits for the
+device.
 """
 
 import math
@@ -12,17 +13,17 @@ from sglang_ddtree.ops import copying_reference, device
 from sglang_ddtree.ops.copying_reference import BUCKETS, CELLS, MOST_TOKENS, SPAN_TOKENS
 from sglang_ddtree.ops.tree import Accepted, Tree, allocate_tree
 
-GREEDY, MILD, HOT = range(3)
+GREEDY, MILD, HOT = range(3)  # temperature buckets
 
 
 @dataclass(frozen=True)
 class Grafted:
     tree: Tree  # its log-probabilities are those of the target's accepting each node
-    promises: torch.Tensor  # [B, N, 4] int32, for `Copier.learn`
+    predictions: torch.Tensor  # [B, N, 3] int32, for `Copier.learn`
 
 
 class Copier:
-    """Holds a text in each row, and the chances that it has learned from all of them."""
+    """Holds a text in each row, and the probabilities that it has learned from all of them."""
 
     def __init__(self, rows: int, width: int, where: torch.device | str) -> None:
         if width > MOST_TOKENS:
@@ -30,13 +31,6 @@ class Copier:
         self.texts = torch.zeros(rows, width, dtype=torch.int32, device=where)  # -1: not to copy
         self.heats = torch.zeros(rows, dtype=torch.int32, device=where)
         self.counts = torch.zeros(CELLS, 3, dtype=torch.int32, device=where)
-
-    def find_matches(self, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        """The first of `graft`'s two launches."""
-        spans = math.ceil(self.texts.shape[1] / SPAN_TOKENS)
-        matches = self.texts.new_empty(len(rows), spans, BUCKETS)
-        device.launch(rows.device, device.TREE, "find_matches", self.texts, rows, ends, matches)
-        return matches
 
     def graft(self, rows: torch.Tensor, ends: torch.Tensor, drafted: Tree, nodes: int) -> Grafted:
         """The likeliest `nodes` nodes among the drafter's and the copied ones, best first.
@@ -47,27 +41,30 @@ class Copier:
             drafted: Contiguous trees, which may hold only their roots.
         """
         tree = allocate_tree(len(rows), nodes, nodes - 1, rows.device)
-        promises = self.counts.new_empty(len(rows), nodes, 4)
-        outputs = *tree.tensors, promises
+        predictions = self.counts.new_empty(len(rows), nodes, 3)
+        outputs = *tree.tensors, predictions
         if device.has_kernels(rows):
             rows, ends = rows.long().contiguous(), ends.long().contiguous()
-            found = self.heats, self.find_matches(rows, ends), self.counts
+            spans = math.ceil(self.texts.shape[1] / SPAN_TOKENS)
+            matches = self.texts.new_empty(len(rows), spans, BUCKETS)
+            device.launch(rows.device, device.TREE, "find_matches", self.texts, rows, ends, matches)
+            found = self.heats, matches, self.counts
             inputs = self.texts, rows, ends, *found, *drafted.tensors[:4]
             device.launch(rows.device, device.TREE, "graft_tree", *inputs, *outputs)
         else:
             texts = [self.texts[row, : end + 1] for row, end in zip(rows, ends, strict=True)]
             offered = drafted.tokens, drafted.parents, drafted.log_probs
-            heats = self.heats[rows].tolist()
-            made = copying_reference.graft(texts, heats, self.counts, offered, nodes)
+            temperature_buckets = self.heats[rows].tolist()
+            made = copying_reference.graft(texts, temperature_buckets, self.counts, offered, nodes)
             for output, values in zip(outputs, made, strict=True):
                 output.copy_(values)
-        return Grafted(tree, promises)
+        return Grafted(tree, predictions)
 
     def learn(self, grafted: Grafted, accepted: Accepted) -> None:
         """From what the target accepted of these trees, or of their first nodes."""
         tree, path = grafted.tree, accepted.path
-        inputs = *tree.tensors[:3], tree.mask, grafted.promises, path, accepted.tokens, self.counts
+        inputs = *tree.tensors[:3], grafted.predictions, path, accepted.tokens, self.counts
         if device.has_kernels(path):
-            device.launch(path.device, device.TREE, "learn_chances", *inputs)
+            device.launch(path.device, device.TREE, "learn_probabilities", *inputs)
         else:
             copying_reference.learn(*inputs)

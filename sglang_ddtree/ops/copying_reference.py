@@ -1,5 +1,7 @@
-"""The kernels that copy branches and learn their chances, in plain Python: their oracle, and the
-CPU path. The constants are those of match.cuh, chances.cuh, scale.cuh and graft.cuh."""
+"""The kernels of `copying` in plain Python: their oracle, and the CPU path.
+
+The constants are those of match.cuh, probabilities.cuh and graft.cuh in kernels/tree.
+"""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -17,15 +19,11 @@ _MATCH_EDGES = (1, 2, 3, 4, 6, 10, 20, 48)
 _DEPTH_EDGES = (2, 3, 8)
 _GROUP_CELLS = 1 + (len(_DRAFT_EDGES) + 1) * (len(_DEPTH_EDGES) + 1)
 _LEVEL_EDGES = (100, 300, 500, 700, 850, 950, 985)  # thousandths
-_HEATS, _HEAT_CELLS = 3, 2 * (len(_MATCH_EDGES) + 1) * 2 * _GROUP_CELLS
-_TENTHS, _FIRST_TENTH = 10, _HEATS * (_HEAT_CELLS + len(_LEVEL_EDGES) + 1)
-CELLS = _FIRST_TENTH + _HEATS * _TENTHS
-_ONE, _MEMORY, _HIGHEST_CHANCE = 2**12, 2**23, 0.999
+_TEMPERATURES, _TEMPERATURE_CELLS = 3, 2 * (len(_MATCH_EDGES) + 1) * 2 * _GROUP_CELLS
+CELLS = _TEMPERATURES * (_TEMPERATURE_CELLS + len(_LEVEL_EDGES) + 1)
+_ONE, _MEMORY, _MAX_PROBABILITY = 2**12, 2**23, 0.999
 _COST_UNITS, _DEAD = 4096, 2**20
-_TENTH_WEIGHT, _TENTH_MEMORY = 32 * _ONE, 32 * _MEMORY
-_SLACK, _LEAST_GAP = 0.1, 0.01
-_MIDDLES = (np.arange(_TENTHS) + 0.5) / _TENTHS
-_NO_PROMISE = -1, 0, 0
+_NO_PREDICTION = -1, 0, 0
 
 
 @dataclass(eq=False)
@@ -36,7 +34,7 @@ class _Offer:
     match: int = 0
     depth: int = 0
     path_cost: int = 0
-    promise: tuple[int, int, int] = _NO_PROMISE
+    prediction: tuple[int, int, int] = _NO_PREDICTION
 
 
 def best_matches(text: np.ndarray) -> list[tuple[int, int]]:
@@ -71,7 +69,9 @@ def _offers(text: np.ndarray, drafted: list[tuple[int, int, float]], budget: int
 
 
 def _level(cell: int, of_cell: int) -> int:
-    first = _HEATS * _HEAT_CELLS + cell // _HEAT_CELLS * (len(_LEVEL_EDGES) + 1)
+    first = _TEMPERATURES * _TEMPERATURE_CELLS + cell // _TEMPERATURE_CELLS * (
+        len(_LEVEL_EDGES) + 1
+    )
     return first + bisect_right(_LEVEL_EDGES, of_cell * 1000 // _ONE)
 
 
@@ -79,21 +79,21 @@ def _corrected(prior: float, counts: np.ndarray, weights: dict[int, int]) -> flo
     """By each of these cells in turn, which starts from the one before with that weight."""
     hit = miss = 1.0
     for own, weight in weights.items():
-        nodes, promised, came = counts[own].tolist()
-        hit = (came + weight * hit) / (promised + weight)
-        miss = (nodes - came + weight * miss) / (nodes - promised + weight)
-    return min(prior * hit / (prior * hit + (1 - prior) * miss), _HIGHEST_CHANCE)
+        nodes, predicted, accepted = counts[own].tolist()
+        hit = (accepted + weight * hit) / (predicted + weight)
+        miss = (nodes - accepted + weight * miss) / (nodes - predicted + weight)
+    return min(prior * hit / (prior * hit + (1 - prior) * miss), _MAX_PROBABILITY)
 
 
-def _cell(offer: _Offer, heat: int, longest: int) -> int:
-    kind = heat * 2 + (offer.drafted is not None)
+def _cell(offer: _Offer, temperature_bucket: int, longest: int) -> int:
+    kind = temperature_bucket * 2 + (offer.drafted is not None)
     kind = kind * (len(_MATCH_EDGES) + 1) + bisect_right(_MATCH_EDGES, offer.match)
     group = kind * 2 + (longest >= offer.match + _RIVAL_LEAD)
     within = bisect_left(_DRAFT_EDGES, offer.drafted or 0) * (len(_DEPTH_EDGES) + 1)
     return group * _GROUP_CELLS + 1 + within + bisect_right(_DEPTH_EDGES, offer.depth)
 
 
-def _price(offers: list[_Offer], heat: int, counts: np.ndarray) -> None:
+def _price(offers: list[_Offer], temperature_bucket: int, counts: np.ndarray) -> None:
     longest_below: dict[_Offer | None, int] = {}
     for offer in offers:
         longest_below[offer.parent] = max(longest_below.get(offer.parent, 0), offer.match)
@@ -105,81 +105,63 @@ def _price(offers: list[_Offer], heat: int, counts: np.ndarray) -> None:
             offer.match / (offer.match + 3) * (3 / (longest + 3) if longest > offer.match else 1)
         )
         prior = copied if drafted is None else 1 - (1 - drafted) * (1 - copied / 2)
-        prior, cell = min(prior, _HIGHEST_CHANCE), _cell(offer, heat, longest)
+        prior, cell = min(prior, _MAX_PROBABILITY), _cell(offer, temperature_bucket, longest)
         of_cell = _corrected(prior, counts, {cell - cell % _GROUP_CELLS: _ONE // 2, cell: 2 * _ONE})
-        offer.promise = cell, round(prior * _ONE), round(of_cell * _ONE)
-        chance = _corrected(of_cell, counts, {_level(cell, offer.promise[2]): 2 * _ONE})
-        cost = int(-math.log(chance) * _COST_UNITS + 0.5) if chance else _DEAD
+        offer.prediction = cell, round(prior * _ONE), round(of_cell * _ONE)
+        probability = _corrected(of_cell, counts, {_level(cell, offer.prediction[2]): 2 * _ONE})
+        cost = int(-math.log(probability) * _COST_UNITS + 0.5) if probability else _DEAD
         offer.path_cost = offer.parent.path_cost + cost
-
-
-def _recalibrated(log_products: np.ndarray, heat: int, counts: np.ndarray) -> np.ndarray:
-    """The log-probabilities of paths, from the products of their nodes' chances."""
-    nodes, promised, came = counts[_FIRST_TENTH:].reshape(_HEATS, _TENTHS, 3)[heat].T
-    moves = (came - promised) / (_TENTH_WEIGHT + _SLACK * nodes)
-    gaps = (np.arange(_TENTHS) + 0.5) * _LEAST_GAP
-    knots = np.maximum.accumulate(_MIDDLES - moves - gaps).clip(0, 1 - _TENTHS * _LEAST_GAP) + gaps
-    return np.log(np.interp(np.exp(log_products), [0, *knots, 1], [0, *_MIDDLES, 1]))
 
 
 def graft(
     texts: list[torch.Tensor],
-    heats: list[int],
+    temperature_buckets: list[int],
     counts: torch.Tensor,
     drafted: tuple[torch.Tensor, ...],
     nodes: int,
 ) -> tuple[torch.Tensor, ...]:
-    """Tokens, parents, depths, log-probabilities, mask and promises. `drafted` has the drafter's
+    """Tokens, parents, depths, log-probabilities, mask and predictions. `drafted` has the drafter's
     tokens, parents and log-probabilities."""
     trees, table = [], counts.cpu().numpy()
-    for text, heat, *own in zip(texts, heats, *(part.tolist() for part in drafted), strict=True):
+    for text, temperature_bucket, *own in zip(
+        texts, temperature_buckets, *(part.tolist() for part in drafted), strict=True
+    ):
         offers = _offers(text.cpu().numpy(), list(zip(*own, strict=True)), nodes - 1)
-        _price(offers, heat, table)
+        _price(offers, temperature_bucket, table)
         kept = sorted((o for o in offers if o.path_cost < _DEAD), key=lambda o: o.path_cost)[:nodes]
         ranks: dict[_Offer | None, int] = {None: -1, **{o: rank for rank, o in enumerate(kept)}}
-        logs = _recalibrated(np.array([-o.path_cost / _COST_UNITS for o in kept]), heat, table)
         tree = [
-            (o.token, ranks[o.parent], o.depth, log, (*o.promise, round(math.exp(log) * _ONE)))
-            for o, log in zip(kept, logs.tolist(), strict=True)
+            (o.token, ranks[o.parent], o.depth, -o.path_cost / _COST_UNITS, o.prediction)
+            for o in kept
         ]
-        filler = 0, 0, 1, -math.inf, (*_NO_PROMISE, 0)
-        trees.append(zip(*tree, *[filler] * (nodes - len(tree)), strict=True))
-    tokens, parents, depths, log_probs, promises = map(torch.tensor, zip(*trees, strict=True))
-    return tokens, parents, depths, log_probs, ancestor_mask(parents), promises
+        trees.append(
+            zip(*tree, *[(0, 0, 1, -math.inf, _NO_PREDICTION)] * (nodes - len(tree)), strict=True)
+        )
+    tokens, parents, depths, log_probs, predictions = map(torch.tensor, zip(*trees, strict=True))
+    return tokens, parents, depths, log_probs, ancestor_mask(parents), predictions
 
 
 def learn(
     tokens: torch.Tensor,
     parents: torch.Tensor,
     depths: torch.Tensor,
-    mask: torch.Tensor,
-    promises: torch.Tensor,
+    predictions: torch.Tensor,
     path: torch.Tensor,
     emitted: torch.Tensor,
     counts: torch.Tensor,
 ) -> None:
     places = (depths - 1).clamp(0, path.shape[1] - 1)
-    counted = promises[..., 0] >= 0
-    judged = counted & (path.gather(1, places) == parents) & (depths <= path.shape[1])
-    came = judged & (emitted.gather(1, places) == tokens)
-
-    def count(cells: torch.Tensor, promised: torch.Tensor, seen: torch.Tensor) -> None:
-        counts.index_add_(0, cells, torch.stack([torch.full_like(seen, _ONE), promised, seen], -1))
-
-    cells, priors, of_cells, _ = promises[judged].unbind(-1)
-    seen = came[judged].int() * _ONE
-    count(cells - cells % _GROUP_CELLS, priors, seen)
-    count(cells, priors, seen)
-    count(cells.new_tensor([*map(_level, cells.tolist(), of_cells.tolist())]), of_cells, seen)
-
-    of_paths, seen = promises[..., 3], came.int() * _ONE
-    for row, node in came.nonzero().tolist():
-        if node not in path[row]:  # picked but not verified, so what follows it is unknown
-            below = mask[row, :, node].bool() & ~came[row]
-            seen[row, below] = of_paths[row, below] * _ONE // of_paths[row, node].clamp(min=1)
-    tenths = (of_paths * _TENTHS // _ONE).clamp(max=_TENTHS - 1)
-    tenths += _FIRST_TENTH + promises[..., 0] // _HEAT_CELLS * _TENTHS
-    count(tenths[counted], of_paths[counted], seen[counted])
-
-    for part, memory in ((counts[:_FIRST_TENTH], _MEMORY), (counts[_FIRST_TENTH:], _TENTH_MEMORY)):
-        part[part[:, 0] > memory] //= 2
+    judged = (predictions[..., 0] >= 0) & (path.gather(1, places) == parents)
+    judged &= depths <= path.shape[1]
+    accepted = (emitted.gather(1, places) == tokens)[judged].int() * _ONE
+    cells, priors, of_cells = predictions[judged].unbind(-1)
+    levels = cells.new_tensor([*map(_level, cells.tolist(), of_cells.tolist())])
+    for own, predicted in (
+        (cells - cells % _GROUP_CELLS, priors),
+        (cells, priors),
+        (levels, of_cells),
+    ):
+        counts.index_add_(
+            0, own, torch.stack([torch.full_like(accepted, _ONE), predicted, accepted], -1)
+        )
+    counts[counts[:, 0] > _MEMORY] //= 2

@@ -76,10 +76,7 @@ def allocate_tree(batch: int, nodes: int, max_depth: int, where: torch.device | 
 
 
 def truncate(tree: Tree, width: int, max_depth: int) -> Tree:
-    """The first `width` nodes, which in best-first order are the best tree of that size.
-
-    The tokens and the mask stay contiguous, because the verify pass reads them in place.
-    """
+    """The first `width` nodes, which in best-first order are the best tree of that size."""
     tokens, parents, depths, log_probs = (part[:, :width] for part in tree.tensors[:4])
     mask = tree.mask[:, :width, :width].contiguous()
     return Tree(tokens.contiguous(), parents, depths, log_probs, mask, max_depth)

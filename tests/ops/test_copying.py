@@ -1,4 +1,4 @@
-"""Copied branches: the match, the merge with a drafter's tree, and the chances that are learned."""
+"""Copied branches: the match, the merge with a drafter's tree, and the learned probabilities."""
 
 # ruff: noqa: F811
 
@@ -83,7 +83,6 @@ def test_trees_and_counts_are_the_references(device, seed):
     copier.heats.copy_(torch.arange(3))
     copier.counts.copy_(torch.randint(2**22, copier.counts.shape, generator=generator))
     copier.counts[:, 0] += 3 * 2**21  # some are due to be halved
-    copier.counts[-30::2] *= 32  # and some of the scale's tenths, whose memory is longer
     logits = 3 * torch.randn(3, 4, vocab, generator=generator).to(device)
     drafted = ops.build_tree(logits, roots_of(texts, device).tokens[:, 0], nodes - 1)
     counts, grafted = copier.counts.cpu().clone(), copier.graft(rows, ends, drafted, nodes)
@@ -96,7 +95,6 @@ def test_trees_and_counts_are_the_references(device, seed):
     assert torch.allclose(tree.log_probs.cpu(), expected.log_probs, atol=0.01)
     assert (tree.log_probs[:, 0] == 0).all()
     assert (tree.log_probs[:, 1:] <= tree.log_probs[:, :-1]).all()
-    assert torch.allclose(grafted.promises[..., 3] / 4096, tree.log_probs.exp(), atol=2e-4)
     for row in range(3):
         found, wanted = paths_of(tree, row), paths_of(expected, row)
         assert len(found.keys() - wanted.keys()) <= 1  # rounding may swap the last
@@ -108,20 +106,20 @@ def test_trees_and_counts_are_the_references(device, seed):
     width = rng.choice([1, nodes // 2, nodes])
     verified = truncate(tree, width, width - 1)
     copier.learn(grafted, accepted := ops.accept_tree(verified, picks[:, :width].contiguous()))
-    outcome = *tree.tensors[:3], tree.mask, grafted.promises, accepted.path, accepted.tokens
+    outcome = *tree.tensors[:3], grafted.predictions, accepted.path, accepted.tokens
     before = counts.clone()
     copying_reference.learn(*(part.cpu() for part in outcome), counts)
     assert torch.equal(copier.counts.cpu(), counts) and not torch.equal(counts, before)
 
 
-def test_each_temperature_learns_its_own_chances(device):
-    """The copy comes true nine times in ten for the first request, and once for the second."""
+def test_each_temperature_learns_its_own_probabilities(device):
+    """The copy is accepted nine times in ten for the first request, and once for the second."""
     rng, texts = random.Random(0), [[1, 2, 3, 1, 2]] * 2
     copier, rows, ends = copier_of(texts, device)
     copier.heats[rows] = torch.tensor([copying.GREEDY, copying.HOT], device=device).int()
     for _ in range(300):
         grafted = copier.graft(rows, ends, roots_of(texts, device), 2)
-        picks = [[3 if rng.random() < chance else 9, 9] for chance in (0.9, 0.1)]
+        picks = [[3 if rng.random() < probability else 9, 9] for probability in (0.9, 0.1)]
         copier.learn(grafted, ops.accept_tree(grafted.tree, torch.tensor(picks, device=device)))
     assert grafted.tree.log_probs[:, 1].exp().tolist() == pytest.approx([0.9, 0.1], abs=0.05)
 
@@ -132,8 +130,10 @@ def test_what_one_depth_has_learned_holds_for_another_until_that_has_its_own(dev
     for _ in range(20):
         grafted = copier.graft(rows, ends, roots_of(texts, device), 2)
         copier.learn(grafted, ops.accept_tree(grafted.tree, grafted.tree.tokens * 0))
-    chances = copier.graft(rows, ends, roots_of(texts, device), 3).tree.log_probs[0].diff().exp()
-    assert chances[0] < 0.05 and chances[1] < 0.1  # each began at 0.95
+    probabilities = (
+        copier.graft(rows, ends, roots_of(texts, device), 3).tree.log_probs[0].diff().exp()
+    )
+    assert probabilities[0] < 0.05 and probabilities[1] < 0.1  # each began at 0.95
 
 
 def test_what_one_kind_of_node_overrates_is_doubted_in_others_of_its_level(device):
@@ -153,31 +153,12 @@ def test_what_one_kind_of_node_overrates_is_doubted_in_others_of_its_level(devic
     assert graft(copier, other).tree.log_probs[0, 1].exp() < 0.75
 
 
-def follow_a_copy(where, run_length, width, steps):
-    """Each step's chances down a copy of 16 nodes, and whether each came. `width` are verified."""
-    texts, chances, came = [[*range(100), *range(60)]] * 8, [], []
-    copier, rows, ends = copier_of(texts, where)
-    for _ in range(steps):
-        grafted = copier.graft(rows, ends, roots_of(texts, where), 17)
-        tree = truncate(grafted.tree, width, width - 1)
-        runs = torch.tensor([[run_length()] for _ in texts], device=where)
-        picks = torch.where(tree.depths < runs, tree.tokens + 1, 0)
-        copier.learn(grafted, ops.accept_tree(tree, picks))
-        chances.append(grafted.tree.log_probs[:, 1:].exp())
-        came.append(grafted.tree.depths[:, 1:] <= runs)
-    return torch.cat(chances).cpu(), torch.cat(came).float().cpu()
-
-
-def test_each_tenth_of_the_scale_holds_where_the_product_of_chances_does_not(device):
-    """Half of the runs end at the eighth node, but all from there on share one cell's chance."""
-    rng = random.Random(0)
-    answers = follow_a_copy(device, lambda: rng.choice([7, 16]), width=17, steps=96)
-    chances, came = (part[len(part) // 8 :] for part in answers)  # the first steps only teach
-    tenths = (10 * chances).long().flatten()
-    nodes, surplus = tenths.bincount(), tenths.bincount((came - chances).flatten())
-    assert (nodes >= 400).sum() >= 2 and (surplus / nodes)[nodes >= 400].abs().max() < 0.05
-
-
-def test_nodes_that_are_never_verified_do_not_count_as_refused(device):
-    chances, _ = follow_a_copy(device, lambda: 16, width=2, steps=30)
-    assert chances[-1].min() > 0.95
+def test_nodes_that_are_never_verified_do_not_count_as_rejected(device):
+    """A step of width 2 judges the first two nodes of a copy of 16, and both are right."""
+    texts = [[*range(100), *range(60)]] * 8
+    copier, rows, ends = copier_of(texts, device)
+    for _ in range(30):
+        grafted = copier.graft(rows, ends, roots_of(texts, device), 17)
+        verified = truncate(grafted.tree, 2, 1)
+        copier.learn(grafted, ops.accept_tree(verified, verified.tokens + 1))
+    assert grafted.tree.log_probs.exp().min() > 0.95

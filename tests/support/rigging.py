@@ -183,7 +183,7 @@ def _dictate_trees(draft_trees, worker, batch, window):
             part[row] = drafted[row]
     if worker.copier is not None:  # it must not learn from trees that it did not make
         for row, *_ in (*_asking_for("as_drafted", batch), *_asking_for("trees", batch)):
-            worker.copier._grafted.promises[row] = -1
+            worker.copier._grafted.predictions[row] = -1
     for row, request, trees in _asking_for("trees", batch):
         done = int(window.prefix_lens[row]) + 1 - len(request.origin_input_ids)
         if dictated := json.loads(trees).get(str(done)):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench import budgets, calibration, steps
+from bench import budgets, steps
 from bench.lib import budget_report, kernel_report, tree_kernels
 from tests.support import simulation
 
@@ -59,14 +59,6 @@ def test_the_tree_benchmark_runs_every_part_and_checks_the_kernels(monkeypatch):
     assert [row["accurate"] for row in rows] == [True, False]
     right, wrong = kernel_report.markdown({**RESULTS, "tree_rows": rows}).splitlines()[-2:]
     assert right == "| 2 | 16 | 300 |" + " 8.0 |" * 7 and "WRONG" in wrong
-
-
-@pytest.mark.parametrize(("parents", "independent"), [([-1, 0, 0, 0, 0], 4), ([-1, 0, 1, 2, 3], 1)])
-def test_a_perfect_predictors_gap_is_the_noise_of_its_independent_nodes(parents, independent):
-    """The nodes of a chain of equal chances stand or fall together."""
-    answers = [[{"parents": parents, "probabilities": [1, 0.5, 0.5, 0.5, 0.5]}] * 100]
-    gaps = calibration.widest_gaps_by_chance(answers)
-    assert (gaps**2).mean() ** 0.5 == pytest.approx(0.5 / (100 * independent) ** 0.5, rel=0.15)
 
 
 @pytest.mark.parametrize("each", [1, 16])

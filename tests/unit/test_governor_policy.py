@@ -30,7 +30,7 @@ def pcie_box(width, load):
 
 
 def experts(width, load):
-    """A step reads the experts that its tokens activate, so width costs most at middling batches."""
+    """A step reads the experts that its tokens activate, so width costs most at mid-size loads."""
     active = 1 - (1 - 8 / 384) ** (load.requests * width)
     return 4e-3 + 7e-2 * active + 1e-5 * load.requests * width + (1e-3 if width > OFF else 0)
 

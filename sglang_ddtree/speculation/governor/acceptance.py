@@ -1,7 +1,7 @@
 """How many tokens a step would give a request at each width.
 
 A narrower tree is the start of a wider one, so a step shows what every narrower width would have
-accepted. For wider ones, the drafter's path probabilities stand in, scaled by how accurate they were.
+accepted. For wider ones, the drafter's path probabilities stand in, scaled by their past accuracy.
 """
 
 import copy
