@@ -65,7 +65,6 @@ INSTALLED = row_for(next((found.version for found in distributions(name="sglang"
 TESTED, NEWEST = VERSIONS[0], VERSIONS[-1]
 IS_1_0 = not INSTALLED.version.startswith("0.")  # or later
 FIRST_RESOLUTION_STEP = INSTALLED.first_resolution_step
-_OLDEST_FLASHINFER = INSTALLED.oldest_flashinfer
 
 
 def check() -> None:
@@ -88,9 +87,10 @@ def check_flashinfer() -> None:
     from sglang.srt.utils import assert_pkg_version, get_bool_env_var
 
     if not get_bool_env_var("SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK"):
-        remedy = f"Run `pip install flashinfer-python=={_OLDEST_FLASHINFER}`."
+        oldest = INSTALLED.oldest_flashinfer
+        remedy = f"Run `pip install flashinfer-python=={oldest}`."
         try:
-            assert_pkg_version("flashinfer_python", _OLDEST_FLASHINFER, remedy)
+            assert_pkg_version("flashinfer_python", oldest, remedy)
         except Exception as error:  # SGLang raises no narrower kind
             raise UnsupportedError(str(error)) from error
 

@@ -12,7 +12,7 @@ from scipy import stats
 from sglang_ddtree import ops
 from sglang_ddtree.ops import candidates, tree_reference
 from sglang_ddtree.ops.kv_move import KvLayers
-from sglang_ddtree.ops.tree import allocate_tree, expand, expand_lattice
+from sglang_ddtree.ops.tree import allocate_tree, expand, expand_lattice, truncate
 from tests.support import simulation
 from tests.support.cases import FORKED, FP8, random_parents, tree_mask
 
@@ -128,6 +128,15 @@ def test_every_prefix_of_a_lattices_tree_is_the_best_of_its_size(device, kind, s
         assert len(set(paths)) == len(set(paths[:size])) == size
         assert [every_path[path] for path in paths[:size]] == pytest.approx(best, abs=1e-4)
         assert tree.log_probs[row, :size].tolist() == pytest.approx(best, abs=1e-4)
+
+
+@pytest.mark.parametrize("width", [2, 5, 17])
+def test_a_truncated_tree_is_the_tree_of_that_budget(device, width):
+    logits = torch.randn(3, 4, 50, generator=torch.Generator().manual_seed(width)).to(device)
+    roots = torch.arange(3, device=device)
+    truncated = truncate(ops.build_tree(logits, roots, 16), width, 4)
+    torch.testing.assert_close(truncated.tensors, ops.build_tree(logits, roots, width - 1).tensors)
+    assert truncated.tokens.is_contiguous() and truncated.mask.is_contiguous()
 
 
 def test_ties_go_to_the_earlier_parent_and_then_the_lower_token(device):
