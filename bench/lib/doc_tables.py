@@ -94,22 +94,6 @@ def _prefill(figures: Results) -> str:
     return table(["Prefill", "Mean gap to Triton's logprobs"], rows)
 
 
-def _replay(results: Results) -> str:
-    by_kind = results["rows"]
-    rows = ([kind, *(f"{each:.2f}" for each in own.values())] for kind, own in by_kind.items())
-    return table(["Tokens a step", *(f"Width {width}" for width in by_kind["Edits"])], rows)
-
-
-def _heads(results: Results) -> str:
-    names = {"dflash": "No head", "selector": "DFlash2's selector", "markov": "DSpark's Markov"}
-    rows = (
-        [names[name], row["chain_from"], f"{chain:.2f}", f"{tree:.2f}", f"{tree / chain:.2f}x"]
-        for name, row in results["rows"].items()
-        for chain, tree in [(row["chain"], row["tree"])]
-    )
-    return table(["Head", "Chain from", "Chain", "Tree", "Ratio"], rows)
-
-
 def _fp8_loss(figures: Results) -> str:
     rows = (
         [kind, f"{found['gap']:.3f}", f"{found['other_choices']} of {found['tokens']:,}"]
@@ -154,8 +138,6 @@ def _features() -> str:
 _TABLES = timing_tables.TABLES | {
     "headline": ("serving", _headline),
     "drafter-steps": ("drafter-layouts", _drafter_steps),
-    "heads": ("heads", _heads),
-    "replay": ("replay", _replay),
     "kernels": ("kernels", _kernels),
     "budgets": ("budgets", lambda results: budget_report.markdown(results).partition("\n\n")[2]),
     "compare": ("compare", lambda results: report.markdown(results) + "\n"),

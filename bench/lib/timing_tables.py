@@ -1,4 +1,4 @@
-"""The docs' tables of how long one part takes: a kernel, a step's host, a first token."""
+"""The docs' tables of how long one part takes: a kernel, or a step's work on the host."""
 
 from collections.abc import Callable
 
@@ -89,18 +89,6 @@ def _host_time(results: Results) -> str:
     return table(["Milliseconds a step", "Stock plain", *ours, "Of stock's time"], rows)
 
 
-def _host_cache(results: Results) -> str:
-    ms = results["ms"]
-    row = context(results["prefix"]), f"{ms['with']:,.0f}", f"{ms['without']:,.0f}"
-    header = "Evicted prefix", "First token with the host cache, ms", "Without", "Sooner"
-    return table(header, [[*row, f"{ms['without'] / ms['with']:.1f}x"]])
-
-
-def _shards(results: Results) -> str:
-    row = len(results["rows"]), *(f"{cost:.3f}x" for cost in results["cost"].values())
-    return table(["Shapes", "Time with log-sum-exps, geometric mean", "At most"], [row])
-
-
 # Each block's name, its file of results, and what makes it.
 TABLES: dict[str, tuple[str, Callable[[Results], str]]] = {
     "experts": ("experts", _experts),
@@ -109,6 +97,4 @@ TABLES: dict[str, tuple[str, Callable[[Results], str]]] = {
     "qwen-steps": ("steps-qwen", _steps),
     "delta": ("hybrid-kernels", _delta),
     "host-time": ("host-time", _host_time),
-    "host-cache": ("host-cache", _host_cache),
-    "shards": ("shards", _shards),
 }
