@@ -1,5 +1,6 @@
 """Start-up: what the plugin does to SGLang's arguments, and what it refuses."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -46,7 +47,8 @@ def test_a_missing_compiler_is_refused_before_weights_load(resolve, monkeypatch,
 
 def test_an_old_flashinfer_is_refused(resolve, monkeypatch):
     monkeypatch.delenv("SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK", raising=False)
-    monkeypatch.setattr(release, "_OLDEST_FLASHINFER", "99.0")
+    demanding = dataclasses.replace(release.INSTALLED, oldest_flashinfer="99.0")
+    monkeypatch.setattr(release, "INSTALLED", demanding)
     with pytest.raises(Exception, match="pip install flashinfer-python==99.0"):
         resolve("--device cuda")
 
