@@ -94,53 +94,6 @@ def _prefill(figures: Results) -> str:
     return table(["Prefill", "Mean gap to Triton's logprobs"], rows)
 
 
-def _calibration(results: Results) -> str:
-    rows = []
-    for run in results["runs"]:
-        full = [tenth for tenth in run["tenths"] if tenth["nodes"] >= results["enough_nodes"]]
-        gap, error = max((abs(own["predicted"] - own["seen"]), own["error"]) for own in full)
-        nodes = sum(tenth["nodes"] for tenth in run["tenths"])
-        figures = f"{nodes:,}", len(full), f"{gap:.3f}", f"{error:.3f}"
-        by_chance = "{1:.3f} ({0:.3f} to {2:.3f})".format(*run["widest_gap_by_chance"])
-        rows.append([run["answers"], run["temperature"], *figures, by_chance])
-    header = [
-        "Answers",
-        "Temperature",
-        "Nodes",
-        f"Tenths with {results['enough_nodes']} or more",
-        "Widest gap",
-        "Its standard error",
-        "A perfect predictor's",
-    ]
-    return table(header, rows)
-
-
-def _replay(results: Results) -> str:
-    by_kind = results["rows"]
-    rows = ([kind, *(f"{each:.2f}" for each in own.values())] for kind, own in by_kind.items())
-    return table(["Tokens a step", *(f"Width {width}" for width in by_kind["Edits"])], rows)
-
-
-def _heads(results: Results) -> str:
-    names = {"dflash": "No head", "selector": "DFlash2's selector", "markov": "DSpark's Markov"}
-    rows = (
-        [names[name], row["chain_from"], f"{chain:.2f}", f"{tree:.2f}", f"{tree / chain:.2f}x"]
-        for name, row in results["rows"].items()
-        for chain, tree in [(row["chain"], row["tree"])]
-    )
-    return table(["Head", "Chain from", "Chain", "Tree", "Ratio"], rows)
-
-
-def _sizing(results: Results) -> str:
-    rows = []
-    for load, rates in results["rows"].items():
-        best = max((name for name in rates if name.startswith("width")), key=rates.get)
-        cells = (f"{rates[name]:,.0f}" for name in ("no copying", "copying", "sizing", "ragged"))
-        rows.append([load, *cells, f"{rates[best]:,.0f}, at {best}"])
-    modes = "No copying", "Copying", "And sizes", "If idle nodes were free"
-    return table(["Simulated tok/s", *modes, "Best forced width"], rows)
-
-
 def _fp8_loss(figures: Results) -> str:
     rows = (
         [kind, f"{found['gap']:.3f}", f"{found['other_choices']} of {found['tokens']:,}"]
@@ -185,10 +138,6 @@ def _features() -> str:
 _TABLES = timing_tables.TABLES | {
     "headline": ("serving", _headline),
     "drafter-steps": ("drafter-layouts", _drafter_steps),
-    "calibration": ("calibration", _calibration),
-    "heads": ("heads", _heads),
-    "sizing": ("sizing", _sizing),
-    "replay": ("replay", _replay),
     "kernels": ("kernels", _kernels),
     "budgets": ("budgets", lambda results: budget_report.markdown(results).partition("\n\n")[2]),
     "compare": ("compare", lambda results: report.markdown(results) + "\n"),

@@ -9,7 +9,6 @@
 #include "learn.cuh"
 #include "move.cuh"
 #include "select.cuh"
-#include "size.cuh"
 
 namespace ddtree::tree {
 namespace {
@@ -94,14 +93,14 @@ void find_matches(TensorView texts, TensorView rows, TensorView ends, TensorView
               texts_in(texts, rows, ends), data<Match>(matches));
 }
 
-void graft_tree(TensorView texts, TensorView rows, TensorView ends, TensorView heats,
+void graft_tree(TensorView texts, TensorView rows, TensorView ends, TensorView temperature_buckets,
                 TensorView matches, TensorView counts, TensorView drafted_tokens,
                 TensorView drafted_parents, TensorView drafted_depths, TensorView drafted_log_probs,
                 TensorView tokens, TensorView parents, TensorView depths, TensorView log_probs,
-                TensorView mask, TensorView promises, int64_t stream) {
+                TensorView mask, TensorView predictions, int64_t stream) {
   GraftParams p;
   p.texts = texts_in(texts, rows, ends);
-  p.heats = data<int>(heats);
+  p.temperature_buckets = data<int>(temperature_buckets);
   p.matches = data<Match>(matches);
   p.spans = matches.size(1);
   p.counts = data<Counts>(counts);
@@ -116,19 +115,18 @@ void graft_tree(TensorView texts, TensorView rows, TensorView ends, TensorView h
   p.depths = data<int64_t>(depths);
   p.log_probs = data<float>(log_probs);
   p.mask = data<uint8_t>(mask);
-  p.promises = data<Promise>(promises);
+  p.predictions = data<Prediction>(predictions);
   launch_grid(ddtree_graft, dim3(tokens.size(0)), kThreads, stream, p);
 }
 
-void learn_chances(TensorView tokens, TensorView parents, TensorView depths, TensorView mask,
-                   TensorView promises, TensorView path, TensorView emitted, TensorView counts,
-                   int64_t stream) {
+void learn_probabilities(TensorView tokens, TensorView parents, TensorView depths,
+                         TensorView predictions, TensorView path, TensorView emitted,
+                         TensorView counts, int64_t stream) {
   LearnParams p;
   p.tokens = data<int64_t>(tokens);
   p.parents = data<int64_t>(parents);
   p.depths = data<int64_t>(depths);
-  p.mask = data<uint8_t>(mask);
-  p.promises = data<Promise>(promises);
+  p.predictions = data<Prediction>(predictions);
   p.path = data<int64_t>(path);
   p.emitted = data<int64_t>(emitted);
   p.batch = tokens.size(0);
@@ -136,28 +134,6 @@ void learn_chances(TensorView tokens, TensorView parents, TensorView depths, Ten
   p.max_length = path.size(1);
   p.counts = data<Counts>(counts);
   launch_grid(ddtree_learn, dim3(1), kThreads, stream, p);
-}
-
-void size_trees(TensorView drafted_tokens, TensorView drafted_parents, TensorView drafted_depths,
-                TensorView drafted_log_probs, TensorView drafted_mask, TensorView node_cost,
-                TensorView tokens, TensorView parents, TensorView depths, TensorView log_probs,
-                TensorView mask, TensorView sizes, int64_t stream) {
-  SizeParams p;
-  p.drafted_tokens = data<int64_t>(drafted_tokens);
-  p.drafted_parents = data<int64_t>(drafted_parents);
-  p.drafted_depths = data<int64_t>(drafted_depths);
-  p.drafted_log_probs = data<float>(drafted_log_probs);
-  p.drafted_mask = data<uint8_t>(drafted_mask);
-  p.drafted = drafted_tokens.size(1);
-  p.width = tokens.size(1);
-  p.node_cost = data<float>(node_cost);
-  p.tokens = data<int64_t>(tokens);
-  p.parents = data<int64_t>(parents);
-  p.depths = data<int64_t>(depths);
-  p.log_probs = data<float>(log_probs);
-  p.mask = data<uint8_t>(mask);
-  p.sizes = data<int32_t>(sizes);
-  launch_grid(ddtree_size, dim3(tokens.size(0)), kThreads, stream, p);
 }
 
 int64_t tokens_per_part() { return kBlockKeys; }
@@ -173,8 +149,7 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(accept_tree, accept_tree);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(move_accepted, move_accepted);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(find_matches, find_matches);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(graft_tree, graft_tree);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(learn_chances, learn_chances);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(size_trees, size_trees);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(learn_probabilities, learn_probabilities);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(tokens_per_part, tokens_per_part);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(parts_per_merge, parts_per_merge);
 

@@ -61,9 +61,9 @@ class Report:
 
     def spent(self, sample: Sample) -> None:
         self._seconds[sample.width] += sample.seconds
-        counts, drafts = self._verified[str(sample.width)], sample.accepted
+        counts = self._verified[str(sample.width)]
         counts["steps"] += sample.load.requests
-        counts["tokens"] += sample.load.requests + (0 if drafts is None else int(drafts.sum()))
+        counts["tokens"] += sample.load.requests + sample.accepted_drafts
         now = time.monotonic()
         if self._with_log and now > self._logged_at + _LOG_EVERY_SECONDS:
             self._log_switches(now, sample.load.requests)
@@ -99,7 +99,6 @@ class Report:
             "switches": self._switches,
             "seconds_since_switch": time.monotonic() - self._switched_at,
             "verified": copy.deepcopy(self._verified),
-            "node_cost": self._policy.node_cost.share,
             "probes": self._policy.probes,
             "seconds": {str(width): seconds for width, seconds in self._seconds.items()},
         }
