@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         "rows": comparison.rows,
     }
     try:
-        comparison.run(config.with_suffix(".env"))
+        comparison.run()
     except BaseException:
         if comparison.rows:  # they may have taken hours
             _save(results, path := args.out / "compare-unfinished.json")
@@ -68,6 +68,7 @@ def run(args: argparse.Namespace) -> int:
     results |= {
         "gains": report.gains(comparison.rows),
         "agreement": comparison.agreement(),
+        "without_reference": comparison.without_reference(),
         "doctor": _findings(args.quick),
     }
     _save(results, args.out / "compare.json")

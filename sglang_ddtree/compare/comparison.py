@@ -11,7 +11,7 @@ from typing import Any
 from sglang_ddtree.compare import loads
 from sglang_ddtree.compare.loads import Extent, Load
 from sglang_ddtree.compare.progress import Progress
-from sglang_ddtree.compare.setups import OURS, PLAIN, Setup
+from sglang_ddtree.compare.setups import OURS, Setup, prefills_right
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.launch.server import Server
 from sglang_ddtree.measure import chat
@@ -32,37 +32,39 @@ class Comparison:
         self._loads: list[Load] = [] if traces is None else loads.of_traces(traces, extent)
         expected = len(self._loads) or len(extent.users) * len(extent.contexts)
         self._progress = Progress(len(setups), stages=1 + expected)
-        self._answers: dict[str, list[chat.Answer]] = {}
+        self._answers: dict[str, list[chat.Answer]] = {}  # ours, by load
+        self._references: dict[str, list[chat.Answer]] = {}
         self.servers: dict[str, dict[str, Any]] = {}
         self.rows: list[dict[str, Any]] = []
 
-    def run(self, env_file: Path) -> None:
+    def run(self) -> None:
         with tempfile.TemporaryDirectory(prefix="sglang-ddtree-") as folder:
             for setup in self._setups:
                 self._progress.begin(f"starting {setup.name}")
                 self.servers[setup.name] = {**setup.describe(), "started": False}
-                key, config = secrets.token_hex(), setup.write(Path(folder), env_file)
-                with Server(str(config), "--admin-api-key", key) as server:
+                key, config = secrets.token_hex(), setup.write(Path(folder))
+                with Server(str(config), "--admin-api-key", key, env=setup.environment) as server:
                     if self._starts(setup, server):
-                        asyncio.run(self._measure(setup.name, server, key))
+                        asyncio.run(self._measure(setup, server, key))
 
     def _starts(self, setup: Setup, server: Server) -> bool:
-        """Stock SGLang may be unable to speculate with this config. The others must serve."""
+        """Stock SGLang may be unable to serve this config in some ways. Ours must."""
         try:
             server.wait_until_ready(_START_SECONDS)
         except CommandError as error:
-            if setup.name in (OURS, PLAIN):
+            if setup.name == OURS:
                 raise
             print(f"{error}\nThe comparison goes on without {setup.name}.", file=sys.stderr)
             self._progress.skip_server()
             return False
         return True
 
-    async def _measure(self, name: str, server: Server, key: str) -> None:
-        info = server.call("/server_info")
+    async def _measure(self, setup: Setup, server: Server, key: str) -> None:
+        name, info = setup.name, server.call("/server_info")
         pool, longest = info["max_total_num_tokens"], info["max_req_input_len"]
         self.servers[name] |= {"started": True, "pool_tokens": pool}
         self.servers[name]["attention-backend"] = info["attention_backend"]
+        prefill_backend = info["prefill_attention_backend"] or info["attention_backend"]
         async with open_session() as session:
             endpoint = Endpoint(session, server.url, None, key)
             await endpoint.connect(None, _GREETING)
@@ -73,30 +75,42 @@ class Comparison:
                 server.call("/flush_cache?timeout=60", {})
                 row = await loads.run(endpoint, load, self._extent.answer_tokens)
                 self.rows.append({"server": name, **row})
-                if len(load.sessions) == 1 and name in (OURS, PLAIN):
-                    self._collect_answers(name, server, load)
-
-    def _collect_answers(self, name: str, server: Server, load: Load) -> None:
-        """Apart from the timing, since logprobs slow a server. A refused request has no tokens."""
-        import openai
-
-        client = chat.client_for(server.url)
-        for request in load.sessions[0][-_CHECKED_REQUESTS:]:
-            try:
-                answer = chat.ask(client, request, _CHECKED_TOKENS, with_runners_up=name == PLAIN)
-            except openai.BadRequestError:
-                answer = chat.Answer("", [], 0, 0.0, [])
-            except openai.APIError as error:
-                raise server.failure(f"failed a request ({error})") from error
-            self._answers.setdefault(name, []).append(answer)
+                if len(load.sessions) > 1 or str(load) in self._references:
+                    continue
+                if name == OURS:
+                    self._answers[str(load)] = _answers(server, load, with_runners_up=False)
+                elif setup.is_reference_for(self._setups[0]) and prefills_right(
+                    prefill_backend, row["longest_prompt_tokens"]
+                ):
+                    self._references[str(load)] = _answers(server, load, with_runners_up=True)
 
     def agreement(self) -> dict[str, int]:
         """How many of our greedy answers are those of stock SGLang without a drafter."""
-        has_fp8 = "fp8" in (self.servers[OURS]["kv-cache-dtype"] or "")
-        near_tie = chat.NEAR_TIE * (_FP8_ROUNDING if has_fp8 else 1)
+        near_tie = chat.NEAR_TIE * (_FP8_ROUNDING if self._setups[0].has_fp8 else 1)
         verdicts = Counter(
             chat.compare(plain, ours.tokens, near_tie)
-            for plain, ours in zip(self._answers[PLAIN], self._answers[OURS], strict=True)
+            for load, references in self._references.items()
+            for plain, ours in zip(references, self._answers[load], strict=True)
             if plain.tokens and ours.tokens
         )
         return {verdict.name.lower(): verdicts[verdict] for verdict in chat.Agreement}
+
+    def without_reference(self) -> list[str]:
+        """The single user's loads that no stock server both served and prefilled rightly."""
+        return [load for load in self._answers if load not in self._references]
+
+
+def _answers(server: Server, load: Load, with_runners_up: bool) -> list[chat.Answer]:
+    """Apart from the timing, since logprobs slow a server. A refused request has no tokens."""
+    import openai
+
+    client, answers = chat.client_for(server.url), []
+    for request in load.sessions[0][-_CHECKED_REQUESTS:]:
+        try:
+            answer = chat.ask(client, request, _CHECKED_TOKENS, with_runners_up=with_runners_up)
+        except openai.BadRequestError:
+            answer = chat.Answer("", [], 0, 0.0, [])
+        except openai.APIError as error:
+            raise server.failure(f"failed a request ({error})") from error
+        answers.append(answer)
+    return answers

@@ -119,6 +119,7 @@ async def run(endpoint: Endpoint, load: Load, answer_tokens: int) -> dict[str, A
         "failed": kinds.total(),
         "failures": dict(kinds),
         "cold_first_token_ms": first["first_token_ms"],
+        "longest_prompt_tokens": max(reply.prompt_tokens for reply in cold + warm),
         "cache_hit_share": sum(reply.cached_tokens for reply in warm) / max(prompt_tokens, 1),
         "by_width": _by_width(before, await endpoint.governor()),
     }

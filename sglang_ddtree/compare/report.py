@@ -63,6 +63,10 @@ def markdown(results: Results) -> str:
     agreement = "{equal} equal, {near_tie} equal up to a near-tie, {different} different"
     lines += ["", f"Greedy answers against stock: {agreement.format_map(results['agreement'])}."]
     lines += [
+        f"Answers were not compared for {load}: no stock server was a sound reference."
+        for load in results.get("without_reference", ())  # older reports lack it
+    ]
+    lines += [
         f"{name} did not start." for name, its in results["servers"].items() if not its["started"]
     ]
     lines += [

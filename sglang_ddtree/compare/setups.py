@@ -1,6 +1,6 @@
 """The servers to compare, all derived from one config."""
 
-import shutil
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from sglang_ddtree.errors import CommandError
-from sglang_ddtree.launch.config_files import read_settings
+from sglang_ddtree.launch.config_files import read_environment, read_settings
 from sglang_ddtree.names import ALGORITHM, BACKEND
 
 OURS, PLAIN = "ddtree", "stock"
@@ -17,22 +17,36 @@ Settings = dict[str, Any]
 # The servers listen on loopback, for this process alone.
 _FOR_CLIENTS = ("host", "port", "api-key", "admin-api-key", "ssl-")
 _ONLY_OURS = ("ddtree-", "speculative-ddtree-", "disable-torch-symm-mem")
+_PREFILL_GRAPHS = (
+    "disable-prefill-cuda-graph",
+    "cuda-graph-backend-prefill",
+    "cuda-graph-bs-prefill",
+    "cuda-graph-max-bs-prefill",
+    "cuda-graph-max-seq-len-prefill",
+    "cuda-graph-prefill-",
+)
 _PATCHED_FOR_SM120 = ("enable-torch-symm-mem", "flashinfer-allreduce-fusion-backend")
 # We keep the rest of the card free by arithmetic. Stock SGLang has only this share to do that with.
 _STOCK_MEMORY_SHARE = 0.94
+CHUNK_CAPACITY, STOCK_CHUNK_CAPACITY = "SGLANG_MAX_KV_CHUNK_CAPACITY", 128 * 1024
+# FlashInfer's MLA backend drops tree masks, so the drafts follow one continuation of each match.
+_NGRAM = {
+    "speculative-algorithm": "NGRAM",
+    "speculative-ngram-max-bfs-breadth": "1",
+    "speculative-num-draft-tokens": "4",  # twice as many add a sixth to the acceptance length
+}
 
 
 @dataclass(frozen=True)
 class Setup:
     name: str
     settings: Settings
+    environment: dict[str, str]  # what the config's env file adds to this process's
 
-    def write(self, folder: Path, env_file: Path) -> Path:
+    def write(self, folder: Path) -> Path:
         """Single quotes keep each text as it is."""
         config = folder / f"{self.name}.yaml"
         config.write_text(yaml.safe_dump(self.settings, default_style="'"), encoding="utf-8")
-        if env_file.exists():
-            shutil.copy(env_file, config.with_suffix(".env"))
         return config
 
     def describe(self) -> Settings:
@@ -40,28 +54,64 @@ class Setup:
         shown = ("attention-backend", "speculative-algorithm", "ddtree-governor", "kv-cache-dtype")
         return {key: self.settings.get(key) for key in (*shown, "mem-fraction-static")}
 
+    @property
+    def has_fp8(self) -> bool:
+        return "fp8" in self.settings.get("kv-cache-dtype", "")
+
+    def is_reference_for(self, ours: "Setup") -> bool:
+        """Whether its greedy answers should be ours: it drafts nothing, and rounds its KV alike."""
+        is_plain = self.name != OURS and "speculative-algorithm" not in self.settings
+        return is_plain and self.has_fp8 == ours.has_fp8
+
+
+def prefills_right(backend: str, tokens: int) -> bool:
+    """Past one chunk of a prefix, stock SGLang merges FlashInfer's results with wrong weights."""
+    capacity = int(os.environ.get(CHUNK_CAPACITY, STOCK_CHUNK_CAPACITY))
+    return backend != "flashinfer" or tokens <= capacity
+
 
 def derive(config: Path, arch: int | None) -> list[Setup]:
-    """Ours, stock SGLang with no drafter, and with the config's. `arch` is None on a CPU."""
+    """Ours, and then each stock set-up that may be the fastest. `arch` is None on a CPU."""
     typed = {
         key: setting.value if setting.truth is None else setting.truth
         for key, setting in read_settings(config).items()
     }
-    ours = {**_without(typed, *_FOR_CLIENTS), "enable-cache-report": True}
-    algorithm = str(ours.get("speculative-algorithm", "")).upper()
-    if algorithm != ALGORITHM and BACKEND not in _backends(ours).values():
+    settings = {**_without(typed, *_FOR_CLIENTS), "enable-cache-report": True}
+    algorithm = str(settings.get("speculative-algorithm", "")).upper()
+    if algorithm != ALGORITHM and BACKEND not in _backends(settings).values():
         raise CommandError(f"{config} does not use {BACKEND}, so there is nothing to compare")
-    stock = _as_stock(ours, None if ours.get("device") == "cpu" else arch)
-    setups = [Setup(OURS, ours), Setup(PLAIN, _without(stock, "speculative-"))]
-    if algorithm == ALGORITHM:
-        algorithm = stock["speculative-algorithm"] = "DFLASH"
-        stock.pop("speculative-num-draft-tokens", None)
-    can_draft = bool(algorithm) and int(ours.get("dcp-size", 1)) == 1  # stock cannot do both
-    return setups + [Setup(f"{PLAIN} {algorithm}", stock)] * can_draft
+    from_file = read_environment(config.with_suffix(".env"))
+    ours = Setup(OURS, settings, {k: v for k, v in from_file.items() if k not in os.environ})
+
+    arch = None if settings.get("device") == "cpu" else arch
+    stock = _as_stock(settings, arch)
+    peers = _with_each_algorithm(PLAIN, stock, arch)
+    # FlashInfer's MLA backend casts the whole of an fp8 pool to bf16, in every layer of every step.
+    if ours.has_fp8 and stock.get("attention-backend") == "flashinfer":
+        peers[f"{PLAIN} Triton"] = {**peers[PLAIN], "attention-backend": "triton"}
+        peers |= _with_each_algorithm(f"{PLAIN} bf16", _without(stock, "kv-cache-dtype"), arch)
+    environment = _without(ours.environment, CHUNK_CAPACITY)
+    return [ours, *(Setup(name, own, environment) for name, own in peers.items())]
+
+
+def _with_each_algorithm(name: str, stock: Settings, arch: int | None) -> dict[str, Settings]:
+    """With no speculation, with the config's drafter, and with NGRAM."""
+    peers = {name: _without(stock, "speculative-")}
+    if int(stock.get("dcp-size", 1)) > 1:  # under which stock cannot speculate
+        return peers
+    algorithm = str(stock.get("speculative-algorithm", "")).upper()
+    if algorithm == ALGORITHM and "speculative-draft-model-path" in stock:
+        drafting = _without(stock, "speculative-num-draft-tokens")
+        peers[f"{name} DFLASH"] = {**drafting, "speculative-algorithm": "DFLASH"}
+    elif algorithm not in ("", ALGORITHM):
+        peers[f"{name} {algorithm}"] = stock
+    if arch is not None:  # its kernels need a GPU
+        peers.setdefault(f"{name} NGRAM", {**peers[name], **_NGRAM})
+    return peers
 
 
 def _as_stock(ours: Settings, arch: int | None) -> Settings:
-    stock = _without(ours, *_ONLY_OURS)
+    stock = _without(ours, *_ONLY_OURS, *_PREFILL_GRAPHS)
     for key, backend in _backends(ours).items():
         if backend == BACKEND:
             del stock[key]
