@@ -29,7 +29,8 @@ _LEAD_IN_SECONDS = 0.25
 _NAMED_WIDTHS = {"auto": AUTO, "off": OFF}
 _SERVERS_HELP = (
     "each a URL, or what to start: a config's name or path, or stand-in[:LAYERS][:bf16][:full], "
-    "with any SGLang flags in the same quotes. NAME= in front names it in the results"
+    "with any SGLang flags in the same quotes. NAME= in front names it in the results. "
+    "A stand-in's acceptance length means nothing here: bench/sessions.py measures that"
 )
 
 
@@ -94,7 +95,7 @@ def _start(server: str, admin_key: str, stack: contextlib.ExitStack) -> Server |
         return stack.enter_context(Server(config, *flags))
     shape = stand_in.Shape.parse(config)
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    return stack.enter_context(stand_in.start(folder, shape, flags, simulate_acceptance=True))
+    return stack.enter_context(stand_in.start(folder, shape, flags))
 
 
 async def _widths_for(endpoint: Endpoint, asked: list[Any] | None) -> list[int | None]:

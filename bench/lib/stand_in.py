@@ -7,6 +7,7 @@ figures.
 
 import json
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,6 +18,7 @@ from bench.lib import plugins, qwen_stand_in, sm120_plugin, stand_in_plugin
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.launch import rendezvous
 from sglang_ddtree.launch.server import Server
+from sglang_ddtree.names import BACKEND
 
 LABEL = "Kimi TP8 rank stand-in (random weights)"
 LAYERS = 61
@@ -186,46 +188,48 @@ def write(folder: Path, shape: Model) -> None:
 
 
 def configure(
-    folder: Path,
-    shape: Model,
-    flags: list[str],
-    simulate_acceptance: bool = False,
-    plugin: str | None = None,
-) -> tuple[dict[str, Any], dict[str, str]]:
+    folder: Path, shape: Model, uses_ddtree: bool, plugin: str | None = None
+) -> tuple[dict[str, object], dict[str, str]]:
     """Writes the stand-in, and returns the settings and the environment of its server."""
     write(folder, shape)
-    words = " ".join(flags).lower()
     settings = {
         "model-path": str(folder / "target"),
-        "served-model-name": f"{shape.label}{' with simulated acceptance' * simulate_acceptance}",
+        "served-model-name": shape.label,
         "load-format": "dummy",
         "max-total-tokens": 200_000,
-        "disable-prefill-cuda-graph": True,
         "chunked-prefill-size": 8192,
     }
-    if "--speculative-algorithm" in words:
-        settings["speculative-draft-model-path"] = str(folder / "dflash")
-
     environment = {
         **plugins.environment(stand_in_plugin.__name__, folder),
         **plugins.environment(sm120_plugin.__name__, folder),
-        "SGLANG_PLUGINS": "stand_in_plugin,sm120_plugin" + ",ddtree" * ("ddtree" in words),
+        "SGLANG_PLUGINS": "stand_in_plugin,sm120_plugin" + ",ddtree" * uses_ddtree,
         # Placeholder weights send every token to the same experts: wide steps would be too cheap.
         "SGLANG_SIMULATE_UNIFORM_EXPERTS": "1",
     }
-    if "ddtree" not in words:  # the plugin, which would see to this, is not loaded
+    if not uses_ddtree:  # the plugin, which would see to this, is not loaded
         environment.update(rendezvous.meeting_in(str(folder / f"rendezvous-{uuid.uuid4()}")))
     if plugin is not None:
         environment.update(plugins.environment(plugin, folder))
         environment["SGLANG_PLUGINS"] += f",{plugin.rpartition('.')[2]}"
-    if simulate_acceptance:
-        environment[stand_in_plugin.SIMULATE] = "1"
-        environment["SGLANG_SIMULATE_ACC_LEN"] = str(stand_in_plugin.DFLASH_TOKENS)
     return settings, environment
 
 
-def start(folder: Path, shape: Model, flags: list[str], **options: Any) -> Server:
-    """Starts a server of the stand-in. Without a flag that names ddtree, it is stock SGLang."""
-    settings, environment = configure(folder, shape, flags, **options)
-    (folder / "stand-in.yaml").write_text(yaml.safe_dump(settings))
-    return Server(str(folder / "stand-in.yaml"), *flags, env=environment)
+def start(
+    folder: Path,
+    shape: Model,
+    flags: list[str],
+    plugin: str | None = None,
+    settings: Mapping[str, object] | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> Server:
+    """Starts a server of the stand-in. Unless a flag or a setting names ddtree, it is stock SGLang.
+
+    An algorithm among the flags gets the stand-in's drafter. Flags win over `settings`.
+    """
+    words = " ".join(flags).lower()
+    backend = (settings or {}).get("attention-backend")
+    own, variables = configure(folder, shape, BACKEND in words or backend == BACKEND, plugin)
+    if "--speculative-algorithm" in words:
+        own["speculative-draft-model-path"] = str(folder / "dflash")
+    (folder / "stand-in.yaml").write_text(yaml.safe_dump({**own, **(settings or {})}))
+    return Server(str(folder / "stand-in.yaml"), *flags, env={**(environment or {}), **variables})

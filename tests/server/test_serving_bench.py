@@ -5,12 +5,11 @@ import json
 import re
 import threading
 
-import numpy as np
 import pytest
 from aiohttp import web
 
 from bench import serving
-from bench.lib import serving_report, stand_in_plugin
+from bench.lib import serving_report
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.measure import prompt_files, users
 from sglang_ddtree.measure.endpoint import Reply
@@ -197,14 +196,3 @@ def test_it_sweeps_a_governors_widths_and_puts_it_back(served, tmp_path, capsys)
     results = json.loads((tmp_path / "serving.json").read_text())
     results["rows"][0]["users"] = 3
     assert "only 2 of 3 users ran at once" in serving_report.markdown(results)
-
-
-@pytest.mark.parametrize("is_greedy", [True, False])
-def test_simulated_paths_follow_the_curve_at_every_width(is_greedy):
-    curve = stand_in_plugin.GREEDY_TOKENS if is_greedy else stand_in_plugin.SAMPLED_TOKENS
-    paths = stand_in_plugin.simulated_paths(33, 8, is_greedy)
-    assert (paths[:, 0] == 0).all()
-    for width, tokens in zip(stand_in_plugin.WIDTHS, curve, strict=True):
-        narrow = stand_in_plugin.simulated_paths(width, 8, is_greedy)
-        assert np.array_equal(narrow, np.where(paths < width, paths, -1))
-        assert (narrow[100:150] >= 0).sum(1).mean() == pytest.approx(tokens, abs=0.05)

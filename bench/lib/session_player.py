@@ -1,0 +1,111 @@
+"""Plays scripts on a server turn by turn, and times each turn."""
+
+import json
+import statistics
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypedDict
+
+from bench.lib.session_loads import Script
+from bench.lib.session_plugin import NGRAM_CORPUS
+from sglang_ddtree.errors import CommandError
+from sglang_ddtree.launch.server import Server
+
+_STALL_SECONDS = 120
+_EVENT = b"data: {"
+
+
+class Figures(TypedDict):
+    turn_tokens_per_second: float  # of all users, over the wall time of whole turns
+    decode_tokens_per_second: float  # of one user, after each first token
+    ttft_ms: float  # the median
+    acceptance_length: float
+    seconds: float
+    output_tokens: int
+    prefilled_tokens: int  # that missed the prefix cache
+    ttft_ms_by_turn: list[float]
+
+
+@dataclass(frozen=True)
+class _Reply:
+    ttft: float
+    seconds: float
+    last_event: bytes
+
+
+def _sampling(tokens: int) -> dict[str, object]:
+    return {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
+
+
+def prepare(server: Server, scripts: list[Script]) -> None:
+    """Leaves the server as if it had served each session up to its timed turns.
+
+    A context that is still cached from an earlier round costs no prefill.
+    """
+    for script in scripts:
+        prompt = script.tokens[: script.cached]
+        server.call("/generate", {"input_ids": prompt, "sampling_params": _sampling(1)})
+    earlier = [each.tokens[start:end] for each in scripts for start, end in each.earlier_answers]
+    params = {**_sampling(1), "custom_params": {NGRAM_CORPUS: earlier}}
+    server.call("/generate", {"input_ids": prompt, "sampling_params": params})
+
+
+def play(server: Server, scripts: list[Script], round_number: int) -> Figures:
+    """All users at once. Bodies are serialised before the clock starts, and parsed after it."""
+    bodies = [_bodies(script, round_number) for script in scripts]
+    with ThreadPoolExecutor(len(scripts)) as users:
+        began = time.perf_counter()
+        by_user = list(users.map(lambda own: [_send(server, body) for body in own], bodies))
+        seconds = time.perf_counter() - began
+
+    tokens = steps = prefilled = 0
+    for script, own in zip(scripts, by_user, strict=True):
+        for turn, ((start, end), reply) in enumerate(zip(script.answers, own, strict=True), 1):
+            event = json.loads(reply.last_event.removeprefix(b"data: "))
+            if "error" in event:
+                raise CommandError(f"turn {turn} of {script.trace} failed: {event['error']}")
+            if event["output_ids"] != script.tokens[start:end]:
+                raise CommandError(f"answer {turn} of {script.trace} is not the recorded one")
+            tokens += end - start
+            steps += event["meta_info"].get("spec_verify_ct") or end - start - 1
+            prefilled += start - event["meta_info"]["cached_tokens"]
+    replies = [reply for own in by_user for reply in own]
+    decoded = tokens - len(replies)
+    return Figures(
+        turn_tokens_per_second=tokens / seconds,
+        decode_tokens_per_second=decoded / sum(reply.seconds - reply.ttft for reply in replies),
+        ttft_ms=1e3 * statistics.median(reply.ttft for reply in replies),
+        acceptance_length=decoded / max(steps, 1),
+        seconds=seconds,
+        output_tokens=tokens,
+        prefilled_tokens=prefilled,
+        ttft_ms_by_turn=[round(1e3 * reply.ttft, 1) for reply in replies],
+    )
+
+
+def _bodies(script: Script, round_number: int) -> list[bytes]:
+    tokens = script.in_round(round_number)
+    return [
+        json.dumps(
+            {"input_ids": tokens[:start], "sampling_params": _sampling(end - start), "stream": True}
+        ).encode()
+        for start, end in script.answers
+    ]
+
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def _send(server: Server, body: bytes) -> _Reply:
+    request = urllib.request.Request(f"{server.url}/generate", body, server.headers)
+    began = time.perf_counter()
+    with _direct.open(request, timeout=_STALL_SECONDS) as stream:
+        events = (line for line in stream if line.startswith(_EVENT))
+        if (last := next(events, None)) is None:
+            raise CommandError("a turn's stream ended without a token")
+        ttft = time.perf_counter() - began
+        for event in events:  # each holds the whole answer so far
+            last = event
+    return _Reply(ttft, time.perf_counter() - began, last)
