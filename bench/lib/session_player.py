@@ -15,6 +15,7 @@ from sglang_ddtree.launch.server import Server
 
 _STALL_SECONDS = 120
 _EVENT = b"data: {"
+_WITHOUT_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Figures(TypedDict):
@@ -44,12 +45,12 @@ def prepare(server: Server, scripts: list[Script]) -> None:
 
     A context that is still cached from an earlier round costs no prefill.
     """
-    for script in scripts:
-        prompt = script.tokens[: script.cached]
-        server.call("/generate", {"input_ids": prompt, "sampling_params": _sampling(1)})
+    contexts = [script.tokens[: script.cached] for script in scripts]
+    for context in contexts:
+        server.call("/generate", {"input_ids": context, "sampling_params": _sampling(1)})
     earlier = [each.tokens[start:end] for each in scripts for start, end in each.earlier_answers]
-    params = {**_sampling(1), "custom_params": {NGRAM_CORPUS: earlier}}
-    server.call("/generate", {"input_ids": prompt, "sampling_params": params})
+    params = {**_sampling(1), "custom_params": {NGRAM_CORPUS: json.dumps(earlier)}}
+    server.call("/generate", {"input_ids": contexts[0], "sampling_params": params})
 
 
 def play(server: Server, scripts: list[Script], round_number: int) -> Figures:
@@ -95,13 +96,10 @@ def _bodies(script: Script, round_number: int) -> list[bytes]:
     ]
 
 
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
 def _send(server: Server, body: bytes) -> _Reply:
     request = urllib.request.Request(f"{server.url}/generate", body, server.headers)
     began = time.perf_counter()
-    with _direct.open(request, timeout=_STALL_SECONDS) as stream:
+    with _WITHOUT_PROXY.open(request, timeout=_STALL_SECONDS) as stream:
         events = (line for line in stream if line.startswith(_EVENT))
         if (last := next(events, None)) is None:
             raise CommandError("a turn's stream ended without a token")

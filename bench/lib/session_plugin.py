@@ -4,6 +4,7 @@ A DFlash drafter's guesses are replaced by simulated ones. Both models still run
 a decode step use device tensors alone, so CUDA graphs capture them.
 """
 
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
 
     from sglang_ddtree.speculation.window import Window
 
-NGRAM_CORPUS = "ngram_corpus"  # in a request's `custom_params`: all the texts that it is to hold
+# In a request's `custom_params`, which may not nest lists: as JSON, all the texts that it holds.
+NGRAM_CORPUS = "ngram_corpus"
 _SCRIPTS = "BENCH_SESSION_SCRIPTS"
 _SCHEDULER = "sglang.srt.managers.scheduler"
 _MOST_REQUESTS = 4096
@@ -176,7 +178,7 @@ def _set_ngram_corpus(
         corpus = scheduler.draft_worker.ngram_corpus
         corpus.synchronize()
         corpus.reset()
-        if texts := params[NGRAM_CORPUS]:
+        if texts := json.loads(params[NGRAM_CORPUS]):
             corpus.batch_put(texts)
             corpus.synchronize()
     return original(scheduler, batch, *args, **named)

@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from bench import sessions
 from bench.lib import (
     session_loads,
     session_player,
+    session_plugin,
     session_report,
     session_servers,
     session_traces,
@@ -104,6 +106,22 @@ def test_the_simulated_drafter_has_its_acceptance_length_and_is_calibrated(tmp_p
     assert length == pytest.approx(simulated_drafter.ACCEPTANCE_LENGTH, abs=0.02)
     for stated in np.unique(guesses.probabilities):
         assert is_right[guesses.probabilities == stated].mean() == pytest.approx(stated, abs=0.03)
+
+
+def test_ngram_starts_a_round_with_the_earlier_answers_alone(tmp_path):
+    script = session_loads.script(recording("a", 8, tmp_path), Load("", 1, 600, 3), 0, 1000)
+    held = [["an earlier round's answer"]]
+    corpus = mock.Mock(reset=held.clear, batch_put=held.extend)
+    scheduler = mock.Mock(**{"draft_worker.ngram_corpus": corpus})
+
+    def prefill(route, body):
+        params = mock.Mock(custom_params=body["sampling_params"].get("custom_params"))
+        batch = mock.Mock(reqs=[mock.Mock(sampling_params=params)])
+        session_plugin._set_ngram_corpus(lambda *args: None, scheduler, batch)
+
+    session_player.prepare(mock.Mock(call=prefill), [script])
+    assert held and held == [script.tokens[start:end] for start, end in script.earlier_answers]
+    assert script.earlier_answers[-1][1] < script.answers[0][0]
 
 
 @pytest.mark.parametrize("name", session_servers.CONTENDERS)
