@@ -17,7 +17,8 @@ import openai
 from bench.lib import budget_report, machine
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.launch.server import Server
-from sglang_ddtree.measure import chat
+from sglang_ddtree.measure import chat, prompt_files
+from sglang_ddtree.measure.prompt_files import Prompt
 from sglang_ddtree.ops.tree import MAX_BUDGET
 
 FORMAT_VERSION = 1
@@ -27,9 +28,9 @@ _ANY_TEXT = r"[\s\S]*"
 
 
 def _run(
-    client: Any, prompts: list[str], max_tokens: int, at_once: int, **extras: Any
+    client: Any, prompts: list[str | Prompt], max_tokens: int, at_once: int, **extras: Any
 ) -> dict[str, float]:
-    def ask(prompt: str) -> chat.Answer:
+    def ask(prompt: str | Prompt) -> chat.Answer:
         return chat.ask(client, prompt, max_tokens, **extras)
 
     with ThreadPoolExecutor(at_once) as pool:
@@ -79,9 +80,9 @@ def _budget(text: str) -> int:
     return int(text)
 
 
-def _prompts(path: str) -> list[str]:
+def _prompts(path: str) -> list[Prompt]:
     try:
-        return chat.read_prompts(Path(path))
+        return prompt_files.read(Path(path))
     except CommandError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
 
@@ -104,7 +105,7 @@ def main(argv: list[str] | None = None) -> int:
         "--prompts",
         type=_prompts,
         default=chat.held_out_prompts(),
-        help='a file with a {"prompt": "..."} on each line',
+        help="lines of text, JSON lines or a ShareGPT list",
     )
     parser.add_argument("--max-tokens", type=int, default=96, help="for each answer")
     parser.add_argument(

@@ -1,14 +1,12 @@
 """Answers through the OpenAI-compatible API, and how two of them compare."""
 
-import json
 import time
 from dataclasses import dataclass
 from enum import Enum
-from pathlib import Path
 from typing import Any
 
 from sglang_ddtree import paths
-from sglang_ddtree.errors import CommandError
+from sglang_ddtree.measure import prompt_files
 from sglang_ddtree.measure.prompt_files import Prompt
 
 # A bf16 logit between 8 and 32 moves in steps of 1/16 or 1/8, so the order of a sum can swap two
@@ -32,28 +30,8 @@ class Agreement(Enum):
 
 
 def held_out_prompts() -> list[str]:
-    return read_prompts(paths.MODELS / "prompts.jsonl")
-
-
-def read_prompts(path: Path) -> list[str]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")  # a prompt may hold U+2028
-    except (OSError, UnicodeError) as error:
-        raise CommandError(f"cannot read {path} as UTF-8 text: {error}") from error
-    prompts = []
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            prompt = json.loads(line)["prompt"]
-        except (ValueError, TypeError, KeyError):
-            prompt = None
-        if not isinstance(prompt, str):
-            raise CommandError(f'line {number} of {path} is not {{"prompt": "..."}}')
-        prompts.append(prompt)
-    if not prompts:
-        raise CommandError(f"{path} holds no prompt")
-    return prompts
+    chats = prompt_files.read(paths.MODELS / "prompts.jsonl")
+    return [chat["messages"][0]["content"] for chat in chats]
 
 
 def client_for(url: str) -> Any:

@@ -96,11 +96,11 @@ def test_budgets_are_reported_as_multiples_of_the_chain(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b'\xef\xbb\xbf{"prompt": "a"}\r\n\r\n{"text": "b"}', "line 3 of"),
+        (b'\xef\xbb\xbf{"prompt": "a"}\r\n\r\n{"other": "b"}', "line 3 of"),
         (b'{"prompt": 1}', "line 1 of"),
         (b"plain text", "line 1 of"),
         (b"\n", "holds no prompt"),
-        (b"\xff", "as UTF-8"),
+        (b"\xff", "is not UTF-8"),
     ],
 )
 def test_a_bad_prompt_file_is_named(content, message, tmp_path, capsys):
