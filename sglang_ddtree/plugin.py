@@ -35,10 +35,9 @@ def register() -> None:
 def _failure_message() -> str:
     if isinstance(_failure, UnsupportedError):
         return str(_failure)
-    wanted = release.NEWEST if release.IS_1_0 else release.TESTED
     return (
         f"sglang-ddtree could not hook into SGLang ({_failure!r}). "
-        f"Reinstall it with `pip install --force-reinstall sglang=={wanted}`."
+        f"Reinstall it with `pip install --force-reinstall sglang=={release.INSTALLED.version}`."
     )
 
 

@@ -29,7 +29,7 @@ def wrap(target: str, hook: Callable[..., Any]) -> None:
     except Exception as error:
         raise UnsupportedError(
             f"The ddtree backend could not hook {target} ({error!r}), and would misbehave without "
-            f"it. Use an unmodified SGLang {release.TESTED} or {release.NEWEST}."
+            f"it. Use an unmodified SGLang {' or '.join(release.VERSIONS)}."
         ) from error
     finally:
         logger.disabled = was_disabled

@@ -62,9 +62,8 @@ def row_for(full_version: str) -> Release:
 
 
 INSTALLED = row_for(next((found.version for found in distributions(name="sglang")), ""))
-TESTED, NEWEST = VERSIONS[0], VERSIONS[-1]
+NEWEST = VERSIONS[-1]
 IS_1_0 = not INSTALLED.version.startswith("0.")  # or later
-FIRST_RESOLUTION_STEP = INSTALLED.first_resolution_step
 
 
 def check() -> None:

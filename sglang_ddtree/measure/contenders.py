@@ -68,11 +68,11 @@ def plan_ours(p: Problem) -> Any:
     return ops.plan_verify(p.slots, p.prefix_lens, s.nodes, s.heads, fp8_pool=s.kind == FP8)
 
 
-def our_layer(p: Problem, return_lse: bool = False) -> Layer:
+def our_layer(p: Problem) -> Layer:
     plan = plan_ours(p)
     mask = p.mask if p.shape.nodes > 1 else None
     return lambda pool: ops.verify_attention(
-        p.q, pool, p.slots, p.prefix_lens, mask, SM_SCALE, plan=plan, return_lse=return_lse
+        p.q, pool, p.slots, p.prefix_lens, mask, SM_SCALE, plan=plan
     )
 
 

@@ -20,7 +20,6 @@ class HostTree:
         first_child, next_sibling = ([[-1] * nodes for _ in range(batch)] for _ in range(2))
         for row, parent_of in enumerate(self._parents.tolist()):
             for node in range(nodes - 1, 0, -1):
-                if (parent := parent_of[node]) >= 0:  # else it is idle
-                    next_sibling[row][node] = first_child[row][parent]
-                    first_child[row][parent] = node
+                next_sibling[row][node] = first_child[row][parent_of[node]]
+                first_child[row][parent_of[node]] = node
         return torch.tensor(first_child), torch.tensor(next_sibling), self._tokens
