@@ -29,7 +29,7 @@ class Copier:
         if width > MOST_TOKENS:
             raise ValueError(f"texts can have at most {MOST_TOKENS} tokens, not {width}")
         self.texts = torch.zeros(rows, width, dtype=torch.int32, device=where)  # -1: not to copy
-        self.heats = torch.zeros(rows, dtype=torch.int32, device=where)
+        self.temperature_buckets = torch.zeros(rows, dtype=torch.int32, device=where)
         self.counts = torch.zeros(CELLS, 3, dtype=torch.int32, device=where)
 
     def graft(self, rows: torch.Tensor, ends: torch.Tensor, drafted: Tree, nodes: int) -> Grafted:
@@ -48,13 +48,13 @@ class Copier:
             spans = math.ceil(self.texts.shape[1] / SPAN_TOKENS)
             matches = self.texts.new_empty(len(rows), spans, BUCKETS)
             device.launch(rows.device, device.TREE, "find_matches", self.texts, rows, ends, matches)
-            found = self.heats, matches, self.counts
+            found = self.temperature_buckets, matches, self.counts
             inputs = self.texts, rows, ends, *found, *drafted.tensors[:4]
             device.launch(rows.device, device.TREE, "graft_tree", *inputs, *outputs)
         else:
             texts = [self.texts[row, : end + 1] for row, end in zip(rows, ends, strict=True)]
             offered = drafted.tokens, drafted.parents, drafted.log_probs
-            temperature_buckets = self.heats[rows].tolist()
+            temperature_buckets = self.temperature_buckets[rows].tolist()
             made = copying_reference.graft(texts, temperature_buckets, self.counts, offered, nodes)
             for output, values in zip(outputs, made, strict=True):
                 output.copy_(values)

@@ -80,7 +80,7 @@ def test_trees_and_counts_are_the_references(device, seed):
     nodes, vocab = rng.choice([2, 8, 33, 257]), rng.choice([3, 6, 70])
     texts = [[rng.randrange(vocab) for _ in range(rng.choice([1, 50, 2500]))] for _ in range(3)]
     copier, rows, ends = copier_of(texts, device)
-    copier.heats.copy_(torch.arange(3))
+    copier.temperature_buckets.copy_(torch.arange(3))
     copier.counts.copy_(torch.randint(2**22, copier.counts.shape, generator=generator))
     copier.counts[:, 0] += 3 * 2**21  # some are due to be halved
     logits = 3 * torch.randn(3, 4, vocab, generator=generator).to(device)
@@ -116,7 +116,9 @@ def test_each_temperature_learns_its_own_probabilities(device):
     """The copy is accepted nine times in ten for the first request, and once for the second."""
     rng, texts = random.Random(0), [[1, 2, 3, 1, 2]] * 2
     copier, rows, ends = copier_of(texts, device)
-    copier.heats[rows] = torch.tensor([copying.GREEDY, copying.HOT], device=device).int()
+    copier.temperature_buckets[rows] = torch.tensor(
+        [copying.GREEDY, copying.HOT], device=device
+    ).int()
     for _ in range(300):
         grafted = copier.graft(rows, ends, roots_of(texts, device), 2)
         picks = [[3 if rng.random() < probability else 9, 9] for probability in (0.9, 0.1)]

@@ -43,7 +43,7 @@ class CopyingSource:
         # An image's places hold numbers outside the vocabulary.
         staged.numpy()[:] = np.where((tokens >= 0) & (tokens < self._vocab), tokens, -1)
         texts[row, : len(tokens)].copy_(staged, non_blocking=True)
-        self._copier.heats[row].fill_(_heat(request.sampling_params))
+        self._copier.temperature_buckets[row].fill_(_temperature_bucket(request.sampling_params))
 
     def note_picks(self, rows: torch.Tensor, places: torch.Tensor, picks: torch.Tensor) -> None:
         self._copier.texts[rows, places] = picks.int()
@@ -62,7 +62,7 @@ class CopyingSource:
         self.note_picks(window.requests[:, None], window.run_positions + 1, accepted.tokens)
 
 
-def _heat(params: Any) -> int:
+def _temperature_bucket(params: Any) -> int:
     if params.top_k == 1:
         return copying.GREEDY
     return copying.HOT if params.temperature >= _HOT_FROM else copying.MILD
