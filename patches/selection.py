@@ -4,12 +4,14 @@ import logging
 from typing import TYPE_CHECKING
 
 from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
+from sglang.srt.environ import envs
 
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.compat.resolution import uses_ddtree
 from sglang_ddtree.errors import UnsupportedError
 from sglang_ddtree.patches import (
     allreduce_fusion,
+    chat_prompts,
     first_rank_picks,
     grammar_walk,
     kimi_drafting,
@@ -22,6 +24,7 @@ from sglang_ddtree.patches import (
     sessions,
     speculators,
     symmetric_memory,
+    token_lists,
     typed_configs,
     verified_widths,
     weight_updates,
@@ -44,6 +47,8 @@ PATCHES = {
     "first-rank-picks": first_rank_picks,
     "memory-reserve": memory_reserve,
     "request-checks": requests,
+    "chat-prompts": chat_prompts,
+    "token-lists": token_lists,
     "grammar-walk": grammar_walk,
     "typed-configs": typed_configs,
     "streaming-sessions": sessions,
@@ -61,6 +66,7 @@ def _unwanted(server_args: "ServerArgs", has_governor: bool) -> dict[str, str | 
     is_kimi = kimi_drafting.ARCHITECTURE in architectures
     mixes = args.enable_mixed_chunk and args.speculative_algorithm
     gathers = args.enable_mixed_chunk and args.dcp_size > 1
+    rust = "requests reach the Rust front end" if envs.SGLANG_RUST_SERVER.get() else None
 
     def unless(is_on: object, flag: str) -> str | None:
         return f"{flag} is off" if not is_on else "there is one rank" if args.tp_size == 1 else None
@@ -89,6 +95,8 @@ def _unwanted(server_args: "ServerArgs", has_governor: bool) -> dict[str, str | 
         "first-rank-picks": "there is one rank" if args.tp_size == 1 else None,
         "memory-reserve": None,
         "request-checks": None,
+        "chat-prompts": rust,
+        "token-lists": rust,
         "grammar-walk": None if args.speculative_algorithm else "nothing drafts",
         "typed-configs": None,
         "streaming-sessions": (

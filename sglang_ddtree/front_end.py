@@ -24,10 +24,18 @@ def _prepare(original: Callable[..., Any], server_args: "ServerArgs", **options:
 
 
 def _start_parts(server_args: "ServerArgs") -> None:
-    from sglang_ddtree.patches import memory_release, requests, verified_widths
+    from sglang_ddtree.patches import (
+        chat_prompts,
+        memory_release,
+        requests,
+        token_lists,
+        verified_widths,
+    )
 
     options = options_of(server_args)
     requests.install_front_end_hooks()
+    chat_prompts.install_front_end_hooks()
+    token_lists.install_front_end_hooks()
     memory_release.install_front_end_hook(uses_own_steps(server_args) or options.defrag)
     verified_widths.install_front_end_hook()  # it acts only where the ranks count widths
     if options.governor:

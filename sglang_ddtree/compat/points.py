@@ -38,8 +38,8 @@ _SINCE_1_0 = _ALL[_ALL.index("1.0.1") :]
 
 
 def _at(owner: str, releases: tuple[str, ...] = _ALL, **names: str) -> list[Point]:
-    """Members of a module or class under `sglang.srt`, or of a kernel. Each keyword is a `Kind`."""
-    package = "sglang" if owner.startswith("kernels.") else "sglang.srt"
+    """Members of a module or class under `sglang.srt`, or beside it. Each keyword is a `Kind`."""
+    package = "sglang" if owner.startswith(("kernels.", "api.")) else "sglang.srt"
     return [
         Point(f"{package}.{owner}.{name}", Kind[kind.upper()], releases)
         for kind, listed in names.items()
@@ -80,6 +80,20 @@ POINTS = (
     *_at("runtime_context", hook="publish"),
     *_at("entrypoints.http_server.ORJSONRequest", hook="json"),
     *_at("entrypoints.api_contract", hook="generate_contract_error"),
+    *_at("api.v1.api_types", hook="decode_TokenIds"),
+    *_at("utils.field_validators", hook="validate_list_i64_1d"),
+    *_at(
+        "entrypoints.openai.serving_chat.OpenAIServingChat",
+        hook="_apply_jinja_template _render_and_encode_chat_template _engine_prompt",
+        use="_can_reuse_text_only_prompt_ids",
+    ),
+    *_at("entrypoints.openai.serving_responses.OpenAIServingResponses", hook="_make_request"),
+    *_at(
+        "entrypoints.openai.parallel_prompt_encode",
+        hook="parallel_prompt_encode",
+        use="_cuts_at _plan_for",
+    ),
+    *_at("utils.patch_tokenizer", use="_is_kimi_tiktoken_tokenizer"),
     *_at(
         "managers.io_struct.GenerateReqInput",
         hook="normalize_batch_and_arguments",
