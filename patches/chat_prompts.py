@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from sglang.srt.environ import envs
+
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.patches.status import State, Status
 
@@ -31,11 +33,14 @@ _salt: ContextVar[str] = ContextVar("salt", default="")
 
 def apply() -> Status:
     """The ranks only report it: the hooks are the front end's."""
+    if not envs.SGLANG_PARALLEL_PROMPT_ENCODE.get():
+        return Status(State.NOT_NEEDED, "SGLANG_PARALLEL_PROMPT_ENCODE is off")
     return Status(State.APPLIED, "only a chat's new text is tokenized, if the tokenizer allows it")
 
 
 def install_front_end_hooks() -> None:
-    if "sglang.srt.entrypoints.http_server" not in sys.modules:  # `sglang.Engine` has no chats
+    has_chats = "sglang.srt.entrypoints.http_server" in sys.modules  # `sglang.Engine` has none
+    if not has_chats or apply().state is not State.APPLIED:
         return
     hooks.wrap_front_end(f"{_CHAT}._apply_jinja_template", _salt_chat)
     hooks.wrap_front_end(
@@ -102,7 +107,7 @@ def _skip_decoding(
 ) -> tuple[list[int], str]:
     """For a multimodal model SGLang decodes every prompt, and keeps both forms with no salt.
 
-    Only `_engine_prompt` needs the text, and only for a request with media.
+    Only `_engine_prompt` needs the text, as a rule for a request with media.
     """
     ids, _ = original(*args, **{**named, "use_cache": False})
     return ids, ""

@@ -16,6 +16,7 @@ from sglang.srt.entrypoints.openai.parallel_prompt_encode import _cuts_at, _plan
 from sglang.srt.utils.patch_tokenizer import _is_kimi_tiktoken_tokenizer
 
 if TYPE_CHECKING:
+    import tiktoken
     from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
@@ -119,9 +120,9 @@ class _KimiEncoder:
 class _KimiView:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", cache: ChunkCache, salt: str) -> None:
         self._tokenizer = tokenizer
-        self.model = _CachedTiktoken(tokenizer.model.encode, cache, salt)
+        self.model = _CachedTiktoken(tokenizer.model, cache, salt)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._tokenizer, name)
 
     def _split_whitespaces_or_nonwhitespaces(self, text: str, longest: int) -> Iterable[str]:
@@ -143,13 +144,16 @@ class _CachedTiktoken:
 
     _END = re.compile(re.escape(_KIMI_END))
 
-    def __init__(self, encode: Callable[..., list[int]], cache: ChunkCache, salt: str) -> None:
-        self._encode, self._cache, self._salt = encode, cache, salt
+    def __init__(self, model: "tiktoken.Encoding", cache: ChunkCache, salt: str) -> None:
+        self._model, self._cache, self._salt = model, cache, salt
 
-    def encode(self, text: str, **options: object) -> list[int]:
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._model, name)
+
+    def encode(self, text: str, **options: Any) -> list[int]:
         if options != {"allowed_special": "all"}:
-            return self._encode(text, **options)
+            return self._model.encode(text, **options)
         chunks = split_prompt(text, self._END, None, max_chunks=sys.maxsize)
         return self._cache.encode(
-            chunks, self._salt, lambda new: [self._encode(chunk, **options) for chunk in new]
+            chunks, self._salt, lambda new: [self._model.encode(each, **options) for each in new]
         )

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def register() -> None:
     hooks.wrap("sglang.srt.layers.radix_attention.RadixAttention.forward", _skip_attention)
-    hooks.wrap("fastapi.FastAPI.__call__", _choose_front_end)
+    hooks.wrap("starlette.middleware.errors.ServerErrorMiddleware.__call__", _choose_front_end)
 
 
 def _skip_attention(
