@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, get_type_hints
 
 import msgspec
+import numpy as np
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.managers.embed_types import PositionalEmbeds
@@ -188,7 +189,8 @@ def check_tokens(request: Any, tokens: Sequence[int], vocab_size: int, media: An
         raise ValueError(f"{field} is empty: a prompt needs at least one token.")
     if media is not None:
         tokens = request.input_ids or ()
-    if len(tokens) and not 0 <= min(tokens) <= max(tokens) < vocab_size:
+    ids = np.asarray(tokens)
+    if len(ids) and not 0 <= ids.min() <= ids.max() < vocab_size:
         wrong = next(token for token in tokens if not 0 <= token < vocab_size)
         raise ValueError(f"{field} has token {wrong}, but ids go from 0 to {vocab_size - 1}.")
 

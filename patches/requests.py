@@ -1,8 +1,10 @@
 """Keeps SGLang from crashing on an odd request, or from calling it an error of its own."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.environ import envs
@@ -52,13 +54,16 @@ def _check_prompt(
     manager: "TokenizerManager",
     request: Any,
     text: str,
-    tokens: list[int] | None,
+    tokens: Sequence[int] | None,
     embeddings: Any = None,
     media: Any = None,
     *others: Any,
     **named: Any,
 ) -> Any:
     model = manager.model_config
+    # SGLang would make this array next, and NumPy checks it without a loop over the ids.
+    with contextlib.suppress(OverflowError):  # the check names such an id
+        tokens = tokens and array("q", tokens)
     if embeddings is not None:
         speculates = get_spec().speculative_algorithm is not None
         request_fields.check_embeddings(embeddings, model.hidden_size, speculates)

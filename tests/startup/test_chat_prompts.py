@@ -21,6 +21,7 @@ environment.prepare()
 from sglang.srt import plugins, runtime_context
 from sglang.srt.entrypoints import api_contract, engine, http_server
 from sglang.srt.entrypoints.openai import protocol, serving_responses
+from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.server_args import PortArgs, prepare_server_args
 from sglang.srt.utils import field_validators
 from sglang_ddtree.compat import hooks
@@ -31,6 +32,7 @@ args = prepare_server_args(f"{flags} --device cpu".split())
 args.resolve_once()
 runtime_context.publish(args, role="tokenizer")
 manager, templates = engine.init_tokenizer_manager(args, PortArgs.init_new(args))
+manager.max_req_input_len = manager.max_req_len = 1000  # which the scheduler would report
 serving = serving_responses.OpenAIServingResponses(manager, templates)
 
 salts, decoded = [], []
@@ -61,7 +63,15 @@ def validated(ids):
         outcome = str(error)
     return [outcome, api_contract.generate_contract_error({"input_ids": ids})]
 
-found = {}
+def scheduled(ids):
+    (request := GenerateReqInput(input_ids=ids)).normalize_batch_and_arguments()
+    manager._init_req_state(request)
+    try:
+        return list(asyncio.run(manager._tokenize_one_request(request)).input_ids)
+    except ValueError as error:
+        return str(error)
+
+found = {"scheduled": [scheduled([5, last]) for last in (1023, 1024, -1, 2**63, 2**70)]}
 for name in ("ours", "stock"):
     hooks.set_front_end(name == "ours")
     del salts[:], decoded[:]
@@ -110,3 +120,10 @@ def test_input_ids_are_judged_as_stock_judges_them(found):
         assert ours == stocks
         assert our_error == (stocks_error and f"input_ids: {stocks_error}")
     assert sum(bool(error) for _, error in found["ours"]["validated"]) == 4
+
+
+def test_an_id_outside_the_vocabulary_is_named_however_large(found):
+    valid, *errors = found["scheduled"]
+    assert valid == [5, 1023]
+    for error, token in zip(errors, (1024, -1, 2**63, 2**70), strict=True):
+        assert error.startswith(f"input_ids has token {token},")
