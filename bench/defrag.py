@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python benc
 
 import torch
 
-from bench.lib import defrag_pool, defrag_server, machine, stand_in, stand_in_plugin
+from bench.lib import defrag_pool, defrag_server, machine, stand_in
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.measure.timing import Roofline
 
@@ -72,11 +72,9 @@ def _lines(part: str, found: Any) -> Iterator[str]:
             shares = f"{fills} in long runs, and {1 - row['fragmentation']:.1%} when repaired"
             yield f"{name}: {shares}; {row['rows_moved']:,} rows in {row['wall_seconds']:.2f} s"
     else:
-        tokens = found["users"] * stand_in_plugin.GREEDY_TOKENS[stand_in_plugin.WIDTHS.index(8)]
         for name, row in found["pools"].items():
             first = f"first token {row['first_token_seconds'] * 1e3:.0f} ms"
-            rate = tokens / row["step_seconds"]
-            yield f"{name}: {rate:.0f} tok/s with simulated acceptance, {first}"
+            yield f"{name}: {row['step_seconds'] * 1e3:.2f} ms a step, {first}"
         times = (f"{name} {seconds * 1e3:.2f}" for name, seconds in found["slice_seconds"].items())
         yield f"{found['slices']} slices, ms: {', '.join(times)}"
 

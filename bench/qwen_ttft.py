@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import random
 import statistics
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python bench/qwen_ttft.py`
 
-from bench.lib import machine, qwen_stand_in, stand_in
+from bench.lib import machine, qwen_stand_in, sm120_plugin, stand_in
 from sglang_ddtree.launch.server import Server
 
 FORMAT_VERSION = 1
@@ -47,6 +48,7 @@ def _round(server: Server, seed: int, context: int) -> dict[str, float]:
 
 
 def main() -> int:
+    os.environ.update(sm120_plugin.ON_SM120S_PATHS)
     out, shape = machine.begin_on_gpu(__doc__), qwen_stand_in.Shape()
     with contextlib.ExitStack() as stack:
         servers = {}

@@ -21,13 +21,7 @@ _FLAGS = (
 def start(folder: Path, layers: int, context: int, defrag: str, flags: list[str]) -> Server:
     own = f"{_FLAGS} --max-total-tokens {_USERS * context + 16_384} --ddtree-defrag {defrag}"
     shape = stand_in.Shape(layers)
-    return stand_in.start(
-        folder,
-        shape,
-        [*own.split(), *flags],
-        simulate_acceptance=True,
-        plugin=defrag_plugin.__name__,
-    )
+    return stand_in.start(folder, shape, [*own.split(), *flags], plugin=defrag_plugin.__name__)
 
 
 class Client:

@@ -231,6 +231,7 @@ POINTS = (
     *_at("distributed.parallel_state", hook="initialize_model_parallel", set="is_cuda"),
     *_at("layers.dcp.planner", hook="prepare_decode_context_parallel_metadata"),
     *_at("layers.dcp.comm", hook="all_gather_kv_cache_for_mla_extend dcp_a2a_lse_reduce"),
+    *_at(f"{_MHA}.DeepseekMHAForwardMixin", hook="_set_mla_kv_buffer"),
     *_at("mem_cache.memory_pool.MLATokenToKVPool", hook="_scatter_mla_rows"),
     *_at("model_executor.forward_batch_info.ForwardBatch", set="attn_dcp_metadata"),
     *_at(

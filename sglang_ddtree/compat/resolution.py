@@ -11,7 +11,7 @@ from sglang.srt.arg_groups.overrides import (
 )
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
-from sglang_ddtree.compat.release import INSTALLED
+from sglang_ddtree.compat import release
 from sglang_ddtree.names import ALGORITHM
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def hook_steps(
     def guarded(hook: Hook) -> Hook:
         return lambda args, step: hook(args, step) if applies(args) else step(args)
 
-    register_resolution_hook(INSTALLED.first_resolution_step)(guarded(first))
+    register_resolution_hook(release.INSTALLED.first_resolution_step)(guarded(first))
     register_resolution_hook("handle_cuda_graph_config")(guarded(first_with_model))
     register_resolution_hook("handle_speculative_decoding")(guarded(speculation))
     register_resolution_hook("handle_hicache")(guarded(host_cache))

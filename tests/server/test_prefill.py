@@ -12,8 +12,9 @@ from tests.support.servers import generate, on, prompt_log_probs
 from tests.support.setup import ON_GPU
 
 PROMPT = models.python_tokens(1000)
+TEXT, SCALE = models.python_tokens(10_000), 1 if ON_GPU else 8
 MOST_GAP = 0.03
-MOST_FP8_GAP = 0.048  # what FlashInfer's paths gave beside an fp8 pool
+MOST_FP8_GAP = 0.048  # of `PROMPT`, on FlashInfer's paths
 ONE_CHUNK = 131_072  # SGLang's default: a longer prefix is expanded in chunks
 # Batches of prefixes and new tokens, at a GPU's sizes. The crossovers lie at 128, and on shards at
 # 512. Graphs hold 1,024 tokens.
@@ -33,27 +34,62 @@ def gap_to_triton(running, start):
     return float((found - expected).abs().mean())
 
 
+def prompts_of(batch, number):
+    """Each turn has text of its own after the shared prefix, so that no other has cached it."""
+    firsts = (4900 + 97 * (8 * number + place) for place in range(len(batch)))
+    return [
+        TEXT[: prefix // SCALE] + TEXT[first : first + tokens // SCALE]
+        for (prefix, tokens), first in zip(batch, firsts, strict=True)
+    ]
+
+
+_scored = {}
+
+
+def turns_log_probs(running):
+    """For each batch."""
+    if running.name not in _scored:
+        generate(running, [(TEXT[: 4816 // SCALE], {"max_new_tokens": 1})])
+        _scored[running.name] = [
+            torch.cat(prompt_log_probs(running, prompts_of(batch, number), prefixes))
+            for number, batch in enumerate(TURNS)
+            for prefixes in [[prefix // SCALE for prefix, _ in batch]]
+        ]
+    return _scored[running.name]
+
+
+def exact_log_probs(served):
+    return [
+        torch.cat(
+            [
+                models.prompt_log_probs(served.model, prompt)[prefix // SCALE :]
+                for prompt, (prefix, _) in zip(prompts_of(batch, number), batch, strict=True)
+            ]
+        )
+        for number, batch in enumerate(TURNS)
+    ]
+
+
 @on("turns", "turns-fp8", "turns-sharded", "turns-sharded-fp8", "turns-own-card")
 def test_ragged_turns_give_tritons_logprobs_on_both_sides_of_each_crossover(served, start, record):
-    """A CPU is held to float32. Each turn has text of its own, so that no other has cached it."""
-    scale, text = 1 if ON_GPU else 8, models.python_tokens(8000)
-    generate(served, [(text[: 4816 // scale], {"max_new_tokens": 1})])
-    before, gaps, first = Counter(served.server.info()["prefills"]), [], 4900
-    for batch in TURNS:
-        prefixes, prompts = [prefix // scale for prefix, _ in batch], []
-        for prefix, (_, tokens) in zip(prefixes, batch, strict=True):
-            prompts.append(text[:prefix] + text[first : first + tokens // scale])
-            first += 97
-        found = prompt_log_probs(served, prompts, prefixes)
-        if ON_GPU:
-            expected = prompt_log_probs(start("triton-prefill"), prompts, prefixes)
-        else:
-            exact = (models.prompt_log_probs(served.model, prompt) for prompt in prompts)
-            expected = [own[prefix:] for own, prefix in zip(exact, prefixes, strict=True)]
-        gaps.append(float((torch.cat(found) - torch.cat(expected)).abs().mean()))
-    record(served.name, gaps)
-    most = 1e-4 if not ON_GPU else MOST_FP8_GAP if served.setup.has_fp8 else MOST_GAP
-    assert max(gaps) < most
+    """A CPU is held to float32. fp8 is held to SGLang's own gap on the same turns, which is large
+    so far past the model's training. Two such gaps differ by chance, as rounding tips either way.
+    """
+    expected = turns_log_probs(start("triton-prefill")) if ON_GPU else exact_log_probs(served)
+
+    def gaps_of(running):
+        pairs = zip(turns_log_probs(running), expected, strict=True)
+        gaps = [(found - right).abs() for found, right in pairs]
+        by_batch, mean = [float(own.mean()) for own in gaps], float(torch.cat(gaps).mean())
+        record(running.name, {"mean": mean, "by_batch": by_batch})
+        return mean, max(by_batch)
+
+    before = Counter(served.server.info()["prefills"])
+    mean, worst = gaps_of(served)
+    if served.setup.has_fp8:
+        assert mean < 1.05 * gaps_of(start("turns-flashinfer-fp8"))[0]
+    else:
+        assert worst < (MOST_GAP if ON_GPU else 1e-4)
     taken = Counter(served.server.info()["prefills"]) - before
     assert taken["absorbed"] == (9 if served.setup.ranks > 1 else 6), taken
     assert taken["expanded"] >= 4 and (taken["graphs"] >= 3 or not ON_GPU), taken

@@ -28,6 +28,9 @@ DYNAMIC_TARGETS = {
         "sglang.srt.mem_cache.allocation_sizing.decode_alloc_targets",
     ],
     "release.INSTALLED.config_reader": [row.config_reader for row in release.RELEASES],
+    "release.INSTALLED.first_resolution_step": [
+        row.first_resolution_step for row in release.RELEASES
+    ],
 }
 OTHER_LIBRARIES = {
     "logger",
@@ -149,8 +152,7 @@ def test_the_table_has_exactly_the_hooks():
 
 
 def test_the_table_has_exactly_the_resolution_steps():
-    first = {row.first_resolution_step for row in release.RELEASES}
-    assert _first_arguments("register_resolution_hook") | first == _names(Kind.STEP)
+    assert _first_arguments("register_resolution_hook") == _names(Kind.STEP)
 
 
 def test_the_table_has_every_private_attribute_and_import():

@@ -46,7 +46,7 @@ def _turns(flags="", **fields):
         write_model=models.write_long_target,
         general=False,
         group="prefill",
-        peers=("triton-prefill",) * ON_GPU,
+        peers=("triton-prefill", *["turns-flashinfer-fp8"] * (flags.endswith(_FP8))) * ON_GPU,
         **fields,
     )
 
@@ -94,7 +94,7 @@ def _with_kimis_room(ranks):
     """No graphs, whose capture would take minutes over sockets."""
     return ShippedOnStandIn(
         "kimi-k2.6-ddtree",
-        f"--dcp-size {ranks} --disable-decode-cuda-graph",
+        f"--dcp-size {ranks} --disable-decode-cuda-graph --disable-prefill-cuda-graph",
         shape=stand_in.Shape(ranks=ranks, vocab=kimi.VOCAB),
         ranks=ranks,
         env={faults.SHOWN_BYTES: str(kimi.SPARE_BYTES)},
@@ -380,6 +380,12 @@ SETUPS = {
     "turns-fp8": _turns(_FP8, needs="gpu"),
     "turns-sharded": _turns("--dcp-size 2", ranks=2),
     "turns-sharded-fp8": _turns(f"--dcp-size 2 {_FP8}", ranks=2, needs="gpu"),
+    # SGLang's expanded path, which like ours reads only the prefix from the fp8 pool.
+    "turns-flashinfer-fp8": _turns(
+        f"{_FP8} {_FLASHINFER} --cuda-graph-backend-prefill disabled",
+        env={"SGLANG_CHUNKED_PREFIX_CACHE_THRESHOLD": "0"},
+        needs="gpu",
+    ),
     # On sm_90 and sm_100, FlashInfer takes the largest batches.
     "turns-own-card": _turns(_FP8, env={tuning.PATH_VARIABLE: tuning.AUTO}, needs="gpu"),
     "long": _long(peers=("triton-prefill", "unsplit-drafter")),
@@ -409,7 +415,7 @@ SETUPS = {
     # Eight ranks take a sixth of a second for each collective, so it has one graph a width.
     "kimi-eight-ranks": ShippedOnStandIn(
         "kimi-k2.6-ddtree",
-        "--max-total-tokens 8192 --cuda-graph-bs-decode 1",
+        "--max-total-tokens 8192 --cuda-graph-bs-decode 1 --cuda-graph-bs-prefill 16",
         shape=stand_in.Shape(layers=2, ranks=8, vocab=kimi.VOCAB),
         ranks=8,
         group="eight ranks",
@@ -418,7 +424,7 @@ SETUPS = {
     "stand-in-sharded": _with_kimis_room(2),
     "stand-in-small-shards": ShippedOnStandIn(
         "kimi-k2.6-agents",
-        "--dcp-size 2 --max-total-tokens 2048 --cuda-graph-bs-decode 1",
+        "--dcp-size 2 --max-total-tokens 2048 --cuda-graph-bs-decode 1 --cuda-graph-bs-prefill 16",
         shape=stand_in.Shape(layers=7, ranks=2, vocab=kimi.VOCAB),
         ranks=2,
         group="capacity",
