@@ -135,7 +135,7 @@ def conversation(path):
 @on("kimi-agents")
 def test_a_session_is_served_from_prefill_graphs_and_step_graphs(served, start, record, request):
     messages = conversation(request.config.getoption("conversation"))
-    answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"][:6]
+    answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"][:8]
     asks = [({"messages": messages[:at]}, {"ignore_eos": True}) for at in answers]
     force(served, governor_of(served)["widths"][1])
     before, peer = served.server.info(), start(*served.setup.peers)
