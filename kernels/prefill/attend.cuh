@@ -5,13 +5,30 @@
 
 namespace ddtree::prefill {
 
-// The warp's row i sees the tile's first `visible + i` keys, of the `count` that it has.
-__device__ __forceinline__ void hide_unseen(TileScores (&scores)[kWarpTiles], int visible,
-                                            int count) {
+// A warp's part of the block's work. The kernel makes one wherever it needs one, because its main
+// loop has no registers to spare for keeping it.
+struct Share {
+  Work work;
+  int first_row;
+
+  // The shuffle tells the compiler that a warp takes one branch.
+  __device__ __forceinline__ explicit Share(const Params& p)
+      : work(p.work[blockIdx.y]),
+        first_row(__shfl_sync(ptx::kAllLanes, threadIdx.x / ptx::kWarpSize, 0) * kWarpTokens) {}
+
+  // How many of the block's keys the warp's row sees.
+  __device__ __forceinline__ int keys_seen(int row) const {
+    const int end = first_row < work.tokens ? min(work.visible + first_row + row, work.end) : 0;
+    return max(end - work.begin, 0);
+  }
+};
+
+__device__ __forceinline__ void hide_unseen(const Share& share, int first_key,
+                                            TileScores (&scores)[kWarpTiles]) {
   const Lane lane;
 #pragma unroll
   for (int row = 0; row < 2 * kWarpTiles; ++row) {
-    const int seen = min(visible + 8 * row + lane.row, count) - 2 * lane.pair;
+    const int seen = share.keys_seen(8 * row + lane.row) - first_key - 2 * lane.pair;
 #pragma unroll
     for (int k = 0; k < TileScores::kRowScores; ++k) {
       if (8 * (k / 2) + k % 2 >= seen) scores[row / 2].at(row % 2, k) = -INFINITY;
@@ -19,33 +36,33 @@ __device__ __forceinline__ void hide_unseen(TileScores (&scores)[kWarpTiles], in
   }
 }
 
+// Rescales the outputs if a score calls for it, which is rare. This branch stands apart from the
+// exponentials, so that the compiler can spread those between the MMAs.
 template <typename T>
-__device__ __forceinline__ void weigh(TileScores (&scores)[kWarpTiles], float scale,
-                                      split::OnlineSoftmax (&softmax)[kWarpTiles],
-                                      Outputs<T>& outputs, Weights& weights) {
+__device__ __forceinline__ void rebase(TileScores (&scores)[kWarpTiles], float scale,
+                                       split::OnlineSoftmax (&softmax)[kWarpTiles],
+                                       Outputs<T>& outputs) {
+  bool rescales = false;
 #pragma unroll
   for (int tile = 0; tile < kWarpTiles; ++tile) {
-    if (__any_sync(ptx::kAllLanes, softmax[tile].would_rescale(scores[tile], scale))) {
-      float factors[2];
-      softmax[tile].update(scores[tile], factors, scale);
-      outputs.rescale(tile, factors);
-    } else {
-      softmax[tile].weigh(scores[tile], scale);
-    }
+    rescales |= softmax[tile].would_rescale(scores[tile], scale);
+  }
+  if (__builtin_expect(__any_sync(ptx::kAllLanes, rescales), 0)) {
 #pragma unroll
-    for (int step = 0; step < kTileKeys / 16; ++step) {
-      weights[step][tile] = scores[tile].template operand<T>(step);
+    for (int tile = 0; tile < kWarpTiles; ++tile) {
+      float factors[2];
+      softmax[tile].rebase(scores[tile], factors, scale);
+      outputs.rescale(tile, factors);
     }
   }
 }
 
-// It reads the work item again, which would otherwise hold registers throughout.
 template <typename T>
-__device__ __forceinline__ void store_results(const Params& p, int first_row,
+__device__ __forceinline__ void store_results(const Params& p,
                                               split::OnlineSoftmax (&softmax)[kWarpTiles],
                                               const Outputs<T>& outputs) {
   const Lane lane;
-  const Work work = p.work[blockIdx.y];
+  const auto [work, first_row] = Share(p);
   const Results results = work.part < 0 ? p.results : p.partials[work.part];
 #pragma unroll
   for (int i = 0; i < 2 * kWarpTiles; ++i) {
@@ -59,7 +76,8 @@ __device__ __forceinline__ void store_results(const Params& p, int first_row,
   }
 }
 
-// Block (x, y) takes head x of work item y.
+// Block (x, y) takes head x of work item y. Its warps never meet at a barrier, so they drift apart,
+// and one's softmax runs under another's MMAs.
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 1)
     ddtree_prefill_attention(const __grid_constant__ Params p) {
@@ -67,46 +85,48 @@ __global__ void __launch_bounds__(kThreads, 1)
   Memory& memory = ptx::shared_ref<Memory>(shared);
   ptx::wait_for_previous_kernel();
   const Work work = p.work[blockIdx.y];
-  start_tile(p, work.begin, work.end, memory.keys[0], memory.values[0]);
+  if (threadIdx.x < kKeyStages) {
+    memory.loaded[threadIdx.x].init(kThreads);
+    memory.scored[threadIdx.x].init(kThreads);
+  }
+  __syncthreads();
+#pragma unroll
+  for (int tile = 0; tile < kKeyStages; ++tile) start_tile(p, work, tile, memory);
 
-  // The shuffle tells the compiler that a warp takes one branch.
-  const int warp = __shfl_sync(ptx::kAllLanes, threadIdx.x / ptx::kWarpSize, 0);
-  const int first_row = warp * kWarpTokens, visible = work.visible + first_row;
-  const int own_end = first_row < work.tokens ? visible + kWarpTokens - 1 : 0;
-  const Queries<T> queries(p, work, first_row, memory);
+  const Queries<T> queries(p, work, Share(p).first_row, memory);
   split::OnlineSoftmax softmax[kWarpTiles];
   Outputs<T> outputs;
 
-  // Waits for a tile, and starts the next.
-  const auto advance = [&](int tile) {
-    ptx::wait_for_copies();
-    ptx::named_barrier_sync<1, kThreads>();
-    const unsigned next = tile + 1;
-    start_tile(p, work.begin + next * kTileKeys, work.end, memory.keys[next % kKeyStages],
-               memory.values[next % kValueStages]);
-  };
-  // Two warps share each scheduler. They meet the barrier at different places of the loop, so that
-  // one's softmax runs under the other's MMAs.
-  const bool lags = warp >= kWarps / 2;
-  if (lags) advance(0);
   unsigned tile = 0;
-  for (int key = work.begin; key < work.end; key += kTileKeys, ++tile) {
-    if (!lags) advance(tile);
-    Weights weights;
-    if (key < own_end) {
-      TileScores scores[kWarpTiles] = {};
-      queries.score(memory, memory.keys[tile % kKeyStages], scores);
-      if (key + kTileKeys > min(visible, work.end)) {
-        hide_unseen(scores, visible - key, work.end - key);
-      }
-      weigh(scores, p.score_scale, softmax, outputs, weights);
-    }
-    if (lags) advance(tile + 1);
-    if (key < own_end) outputs.add(weights, memory.values[tile % kValueStages]);
+  const auto attend_tile = [&](auto is_masked) {
+    await_tile(tile, memory);
+    TileScores scores[kWarpTiles] = {};
+    queries.score(memory, memory.keys[tile % kKeyStages], scores);
+    if constexpr (decltype(is_masked)::value) hide_unseen(Share(p), tile * kTileKeys, scores);
+    memory.scored[tile % kKeyStages].arrive();
+    rebase(scores, p.score_scale, softmax, outputs);
+    const auto add_values = [&](int step) {
+#pragma unroll
+      for (int i = 0; i < kWarpTiles; ++i) softmax[i].weigh(scores[i], step, p.score_scale);
+      outputs.add(scores, memory.values[tile % kValueStages], step);
+    };
+    static_assert(kTileKeys == 2 * 16);
+    add_values(0);
+    refill(p, work, tile, memory);
+    add_values(1);
+  };
+  const unsigned unmasked = Share(p).keys_seen(0) / kTileKeys;
+  for (; tile < unmasked; ++tile) attend_tile(std::false_type{});
+  for (; tile * kTileKeys < Share(p).keys_seen(kWarpTokens - 1); ++tile) {
+    attend_tile(std::true_type{});
   }
-  if (!lags) advance(tile);
-
-  store_results(p, first_row, softmax, outputs);
+  for (; tile * kTileKeys < work.end - work.begin; ++tile) {  // this warp only helps to copy
+    await_tile(tile, memory);
+    memory.scored[tile % kKeyStages].arrive();
+    refill(p, work, tile, memory);
+  }
+  ptx::wait_for_copies();
+  store_results(p, softmax, outputs);
 }
 
 }  // namespace ddtree::prefill

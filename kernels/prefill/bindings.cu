@@ -15,6 +15,11 @@ Rows<T> rows_of(const TensorView& tensor, int token_dim = 0) {
           uint32_t(tensor.stride(token_dim + 1))};
 }
 
+Chunks chunks_of(const TensorView& tensor) {
+  return {data<uint4>(tensor), uint32_t(tensor.stride(0) / kChunkDims),
+          uint32_t(tensor.stride(1) / kChunkDims)};
+}
+
 Results results_of(const TensorView& out, const TensorView& lse, int token_dim = 0) {
   return {rows_of<uint16_t>(out, token_dim), rows_of<float>(lse, token_dim)};
 }
@@ -31,10 +36,10 @@ void attend(TensorView work, TensorView q, TensorView k_nope, TensorView k_rope,
   static_assert(sizeof(Work) == 6 * sizeof(int));
   Params p;
   p.work = data<Work>(work);
-  p.q = rows_of<const uint16_t>(q);
-  p.k_nope = rows_of<const uint16_t>(k_nope);
-  p.k_rope = rows_of<const uint16_t>(k_rope);
-  p.v = rows_of<const uint16_t>(v);
+  p.q = chunks_of(q);
+  p.k_nope = chunks_of(k_nope);
+  p.k_rope = chunks_of(k_rope);
+  p.v = chunks_of(v);
   p.results = results_of(out, lse);
   p.partials = partials_of(partial_out, partial_lse);
   p.score_scale = sm_scale * M_LOG2E;

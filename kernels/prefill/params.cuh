@@ -27,6 +27,16 @@ struct Rows {
   }
 };
 
+// The same in chunks of 16 bytes, whose 32-bit indices reach 64 GB and take few instructions.
+struct Chunks {
+  const uint4* data;
+  uint32_t token_stride, head_stride;
+
+  __device__ __forceinline__ const uint4* at(uint32_t token, uint32_t head, uint32_t chunk) const {
+    return data + (token * token_stride + head * head_stride + chunk);
+  }
+};
+
 // Normalised outputs, and the natural log-sum-exps by which they merge.
 struct Results {
   Rows<uint16_t> out;
@@ -56,7 +66,7 @@ struct Work {
 
 struct Params {
   const Work* work;
-  Rows<const uint16_t> q, k_nope, k_rope, v;
+  Chunks q, k_nope, k_rope, v;
   Results results;
   Partials partials;
   float score_scale;  // sm_scale * log2(e)

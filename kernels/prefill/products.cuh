@@ -8,10 +8,10 @@ namespace ddtree::prefill {
 
 using split::Lane;
 using TileScores = split::Scores<kTileKeys>;
-using Weights = uint4[kTileKeys / 16][kWarpTiles];  // MMA A fragments, for each sixteen keys
 
 template <typename T>
 class Queries {
+  static constexpr int kKeyChunks = std::extent_v<KeyTile, 1>;
   static constexpr int kHeldSteps = kKeySteps - kSharedSteps;
 
  public:
@@ -23,7 +23,7 @@ class Queries {
     for (int tile = 0; tile < kWarpTiles; ++tile) {
       const auto pairs_of = [&](int r) {
         const int row = min(first_row + 16 * tile + lane.row + 8 * r, work.tokens - 1);
-        const uint16_t* q = p.q.at(work.first_token + row, blockIdx.x);
+        const uint4* q = p.q.at(work.first_token + row, blockIdx.x, 0);
         return reinterpret_cast<const uint32_t*>(q) + lane.pair;
       };
       const uint32_t *upper = pairs_of(0), *lower = pairs_of(1);
@@ -42,29 +42,37 @@ class Queries {
 
   __device__ __forceinline__ void score(const Memory& memory, const KeyTile& keys,
                                         TileScores (&scores)[kWarpTiles]) const {
-    const int lane = threadIdx.x % ptx::kWarpSize;
+    const int lane = ptx::lane_index();
+    const uint4* own = &keys[lane / 16 * 8 + lane % 8][lane / 8 % 2];  // for `ldmatrix`
 #pragma unroll
-    for (int step = 0; step < kKeySteps; ++step) {
-      uint4 q[kWarpTiles];
-#pragma unroll
-      for (int tile = 0; tile < kWarpTiles; ++tile) {
-        q[tile] = step < kHeldSteps ? held_[step][tile]
-                                    : memory.queries[step - kHeldSteps][tile][threadIdx.x];
-      }
+    for (int step = 0; step < kSharedSteps; ++step) {
+      const auto& both = memory.queries[step];
+      const uint4 q[kWarpTiles] = {both[0][threadIdx.x], both[1][threadIdx.x]};
 #pragma unroll
       for (int key = 0; key < kTileKeys; key += 16) {
-        const uint4 m =
-            ptx::load_matrices(&keys[key + lane / 16 * 8 + lane % 8][2 * step + lane / 8 % 2]);
-#pragma unroll
-        for (int tile = 0; tile < kWarpTiles; ++tile) {
-          ptx::mma<T>(scores[tile].fragments[key / 8], q[tile], m.x, m.y);
-          ptx::mma<T>(scores[tile].fragments[key / 8 + 1], q[tile], m.z, m.w);
-        }
+        multiply(q, own, kHeldSteps + step, key, scores);
       }
+    }
+#pragma unroll
+    for (int key = 0; key < kTileKeys; key += 16) {
+#pragma unroll
+      for (int step = 0; step < kHeldSteps; ++step) multiply(held_[step], own, step, key, scores);
     }
   }
 
  private:
+  // Sixteen dimensions of the sixteen keys from `key` on.
+  static __device__ __forceinline__ void multiply(const uint4 (&q)[kWarpTiles], const uint4* own,
+                                                  int step, int key,
+                                                  TileScores (&scores)[kWarpTiles]) {
+    const uint4 m = ptx::load_matrices(own + key * kKeyChunks + 2 * step);
+#pragma unroll
+    for (int tile = 0; tile < kWarpTiles; ++tile) {
+      ptx::mma<T>(scores[tile].fragments[key / 8], q[tile], m.x, m.y);
+      ptx::mma<T>(scores[tile].fragments[key / 8 + 1], q[tile], m.z, m.w);
+    }
+  }
+
   uint4 held_[kHeldSteps][kWarpTiles];
 };
 
@@ -79,18 +87,18 @@ class Outputs {
     }
   }
 
-  __device__ __forceinline__ void add(const Weights& weights, const ValueTile& values) {
+  // Adds the sixteen keys from 16 * `step` on.
+  __device__ __forceinline__ void add(const TileScores (&weights)[kWarpTiles],
+                                      const ValueTile& values, int step) {
     const int lane = threadIdx.x % ptx::kWarpSize;
 #pragma unroll
-    for (int step = 0; step < kTileKeys / 16; ++step) {
+    for (int chunk = 0; chunk < kValueDim / kChunkDims; chunk += 2) {
+      const uint4 m = ptx::load_matrices<true>(&values[16 * step + lane % 16][chunk + lane / 16]);
 #pragma unroll
-      for (int chunk = 0; chunk < kValueDim / kChunkDims; chunk += 2) {
-        const uint4 m = ptx::load_matrices<true>(&values[16 * step + lane % 16][chunk + lane / 16]);
-#pragma unroll
-        for (int tile = 0; tile < kWarpTiles; ++tile) {
-          ptx::mma<T>(sums_[tile][chunk], weights[step][tile], m.x, m.y);
-          ptx::mma<T>(sums_[tile][chunk + 1], weights[step][tile], m.z, m.w);
-        }
+      for (int tile = 0; tile < kWarpTiles; ++tile) {
+        const uint4 operand = weights[tile].template operand<T>(step);
+        ptx::mma<T>(sums_[tile][chunk], operand, m.x, m.y);
+        ptx::mma<T>(sums_[tile][chunk + 1], operand, m.z, m.w);
       }
     }
   }

@@ -21,6 +21,13 @@ struct Scores {
   // This lane's row r (0 or 1) against its key k.
   __device__ __forceinline__ float& at(int r, int k) { return fragments[k / 2][2 * r + k % 2]; }
 
+  __device__ __forceinline__ float peak(int r) {
+    float highest = at(r, 0);
+#pragma unroll
+    for (int k = 1; k < kRowScores; ++k) highest = fmaxf(highest, at(r, k));
+    return highest;
+  }
+
   __device__ __forceinline__ void scale(const float (&factors)[2]) {
 #pragma unroll
     for (int i = 0; i < 2 * kRowScores; ++i) at(i % 2, i / 2) *= factors[i % 2];
@@ -84,45 +91,30 @@ class OnlineSoftmax {
                                          float scale = 1.0f) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      float peak = scores.at(r, 0);
+      rescale[r] = rebase_row(r, scores.peak(r), scale);
 #pragma unroll
-      for (int k = 1; k < scores.kRowScores; ++k) peak = fmaxf(peak, scores.at(r, k));
-      peak = fmaxf(peak, __shfl_xor_sync(ptx::kAllLanes, peak, 1));
-      peak = fmaxf(peak, __shfl_xor_sync(ptx::kAllLanes, peak, 2)) * scale;
-      // Each row decides alone, so its bits never depend on keys that it cannot see.
-      const float reference = peak > reference_[r] + kRescaleSlack ? peak : reference_[r];
-      rescale[r] = ptx::exp2(reference_[r] - reference);
-      reference_[r] = reference;
-      sum_[r] *= rescale[r];
-#pragma unroll
-      for (int k = 0; k < scores.kRowScores; ++k) {
-        sum_[r] += scores.at(r, k) = ptx::exp2(scores.at(r, k) * scale - reference);
-      }
+      for (int k = 0; k < scores.kRowScores; ++k) weigh_score(r, scores.at(r, k), scale);
     }
   }
 
-  // Whether `update` would rescale a row because of this lane's scores.
+  // `update` in three parts, for a kernel that skips `rebase` unless some lane `would_rescale`.
   template <int kKeys>
   __device__ __forceinline__ bool would_rescale(Scores<kKeys>& scores, float scale) const {
-    bool passes = false;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      float peak = scores.at(r, 0);
-#pragma unroll
-      for (int k = 1; k < scores.kRowScores; ++k) peak = fmaxf(peak, scores.at(r, k));
-      passes |= peak * scale > reference_[r] + kRescaleSlack;
-    }
-    return passes;
+    return (scores.peak(0) * scale > reference_[0] + kRescaleSlack) |
+           (scores.peak(1) * scale > reference_[1] + kRescaleSlack);
   }
 
-  // As `update`, without its shuffles, when no lane of the warp would rescale.
   template <int kKeys>
-  __device__ __forceinline__ void weigh(Scores<kKeys>& scores, float scale) {
+  __device__ __forceinline__ void rebase(Scores<kKeys>& scores, float (&rescale)[2], float scale) {
 #pragma unroll
-    for (int i = 0; i < 2 * scores.kRowScores; ++i) {
-      float& score = scores.at(i % 2, i / 2);
-      sum_[i % 2] += score = ptx::exp2(score * scale - reference_[i % 2]);
-    }
+    for (int r = 0; r < 2; ++r) rescale[r] = rebase_row(r, scores.peak(r), scale);
+  }
+
+  // The sixteen keys from 16 * `step` on.
+  template <int kKeys>
+  __device__ __forceinline__ void weigh(Scores<kKeys>& scores, int step, float scale) {
+#pragma unroll
+    for (int i = 8 * step; i < 8 * step + 8; ++i) weigh_score(i % 2, scores.at(i % 2, i / 2), scale);
   }
 
   // Ends row r, and gives the inverse of its sum.
@@ -163,6 +155,22 @@ class OnlineSoftmax {
   }
 
  private:
+  // Gives the factor for the row's earlier outputs. `peak` is this lane's.
+  __device__ __forceinline__ float rebase_row(int r, float peak, float scale) {
+    peak = fmaxf(peak, __shfl_xor_sync(ptx::kAllLanes, peak, 1));
+    peak = fmaxf(peak, __shfl_xor_sync(ptx::kAllLanes, peak, 2)) * scale;
+    // Each row decides alone, so its bits never depend on keys that it cannot see.
+    const float reference = peak > reference_[r] + kRescaleSlack ? peak : reference_[r];
+    const float factor = ptx::exp2(reference_[r] - reference);
+    reference_[r] = reference;
+    sum_[r] *= factor;
+    return factor;
+  }
+
+  __device__ __forceinline__ void weigh_score(int r, float& score, float scale) {
+    sum_[r] += score = ptx::exp2(score * scale - reference_[r]);
+  }
+
   float reference_[2] = {kNoScore, kNoScore};
   float sum_[2] = {0.0f, 0.0f};  // over this lane's keys only, until `finish`
 };
