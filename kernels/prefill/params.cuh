@@ -33,7 +33,7 @@ struct Chunks {
   uint32_t token_stride, head_stride;
 
   __device__ __forceinline__ const uint4* at(uint32_t token, uint32_t head, uint32_t chunk) const {
-    return data + (token * token_stride + head * head_stride + chunk);
+    return data + head * head_stride + (token * token_stride + chunk);
   }
 };
 

@@ -114,7 +114,9 @@ class OnlineSoftmax {
   template <int kKeys>
   __device__ __forceinline__ void weigh(Scores<kKeys>& scores, int step, float scale) {
 #pragma unroll
-    for (int i = 8 * step; i < 8 * step + 8; ++i) weigh_score(i % 2, scores.at(i % 2, i / 2), scale);
+    for (int i = 8 * step; i < 8 * step + 8; ++i) {
+      weigh_score(i % 2, scores.at(i % 2, i / 2), scale);
+    }
   }
 
   // Ends row r, and gives the inverse of its sum.

@@ -160,7 +160,7 @@ def test_sanitizer_is_clean(tool, clean):
         "--print-limit=8",
     ]
     done = subprocess.run(
-        ["compute-sanitizer", *options, sys.executable, "-c", code],
+        ["compute-sanitizer", *options, sys.executable, "-Xfaulthandler", "-c", code],
         # Without torch's allocator, a read past a tensor is a read past an allocation.
         env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         capture_output=True,
