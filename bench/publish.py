@@ -9,16 +9,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python bench/publish.py`
 
 from bench.lib import budget_report, doc_tables, kernel_report
-from sglang_ddtree.compare import report
 
 ROOT = Path(__file__).resolve().parents[1]
 _BLOCK = re.compile(r"(<!-- generated: ([\w-]+) -->\n)(.*?)(<!-- end -->)", re.DOTALL)
-_PLOTS = {
-    "serving": doc_tables.plot_contexts,
-    "kernels": kernel_report.plot,
-    "budgets": budget_report.plot,
-    "compare": report.plot,
-}
+_PLOTS = {"kernels": kernel_report.plot, "budgets": budget_report.plot}
 
 
 def rewritten(text: str, tables: dict[str, str]) -> str:

@@ -3,70 +3,27 @@
 from collections import ChainMap, Counter
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
-from bench.lib import budget_report, kernel_report, timing_tables
-from bench.lib.tables import Results, context, table
-from sglang_ddtree.compare import report
+from bench.lib import budget_report, kernel_report, session_report, timing_tables
+from bench.lib.tables import Results, table
 from sglang_ddtree.settings.features import FEATURES, flag_of
-from sglang_ddtree.settings.ladder import AUTO
 from sglang_ddtree.settings.refusals import Part
 
-# The servers, by the names that docs/load.md gives them in its commands.
-_OURS, _FULL_DRAFTER = "ddtree", "full drafter"
-_STOCK = {
-    "flashinfer": "Stock `flashinfer`",
-    "flashinfer, DFLASH": "The same with DFLASH",
-    "triton": "Stock `triton`",
-}
 _KINDS = ("ddtree", "long", "agents", "eagle3", "plain")
+_PREFILLS = {
+    "turns": "Turns, bf16",
+    "turns-sharded": "Turns, bf16, two shards",
+    "turns-fp8": "Turns, fp8",
+    "turns-sharded-fp8": "Turns, fp8, two shards",
+    "turns-flashinfer-fp8": "Turns, fp8, on SGLang's FlashInfer backend",
+    "chunked-prefix": "1,000 tokens in chunks, bf16",
+    "chunked-prefix-fp8": "1,000 tokens in chunks, fp8",
+    "flashinfer-prefill": "1,000 tokens in chunks, on FlashInfer",
+    "flashinfer-prefill-unpatched": "The same without [`prefix-merge`](patches.md)",
+    "200,000 tokens, in one chunk": "200,000 tokens, where the prefix is one chunk",
+    "200,000 tokens, in chunks": "200,000 tokens, where it is several",
+}
 _NOT_RUN = "no result yet"
-
-
-def _by_context(serving: Results, server: str, width: int | None = None) -> dict[int, Results]:
-    own = (row for row in serving["rows"] if (row["server"], row["width"]) == (server, width))
-    return {row["context"]: row for row in sorted(own, key=lambda row: row["context"])}
-
-
-def _headline(serving: Results) -> str:
-    rows = []
-    for tokens, ours in _by_context(serving, _OURS, AUTO).items():
-        rate = ours["tokens_per_second"]
-        stock = [_by_context(serving, name)[tokens]["tokens_per_second"] for name in _STOCK]
-        shown = (f"{each:.0f}" for each in (rate, *stock))
-        rows.append([context(tokens), *shown, f"**{rate / max(stock):.2f}x**"])
-    return table(["Context", "DDTREE", *_STOCK.values(), "Against the best stock"], rows)
-
-
-def _drafter_steps(serving: Results) -> str:
-    rows = []
-    for tokens in _by_context(serving, _OURS, 8):
-        at_width_8 = (_by_context(serving, name, 8)[tokens] for name in (_OURS, _FULL_DRAFTER))
-        sliding, full = (
-            1e3 * row["tokens_per_step"] / row["tokens_per_second"] for row in at_width_8
-        )
-        rows.append([context(tokens), f"{sliding:.1f}", f"{full:.1f}", f"{sliding / full:.2f}x"])
-    return table(["Context", "Five sliding layers and a full one", "Six full ones", "Ratio"], rows)
-
-
-def plot_contexts(serving: Results, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6.4, 3.4), layout="constrained")
-    axes = figure.subplots()
-    for name, width in ((_OURS, AUTO), *((name, None) for name in _STOCK)):
-        rows = _by_context(serving, name, width)
-        rates = [row["tokens_per_second"] for row in rows.values()]
-        axes.plot(
-            [*map(context, rows)],
-            rates,
-            "o-",
-            label=f"stock {name}" if name in _STOCK else "DDTREE",
-        )
-    axes.set(xlabel="context, tokens", ylabel="tok/s, one user", ylim=(0, None))
-    axes.set_title(f"Kimi rank stand-in, simulated acceptance\n{serving['gpu']}", size="medium")
-    axes.legend(fontsize="small", loc="lower left")
-    figure.savefig(path, dpi=90)
 
 
 def _answers(figures: Results, kind: str) -> str:
@@ -89,9 +46,31 @@ def _rehearsal(by_release: dict[str, Results]) -> str:
 
 
 def _prefill(figures: Results) -> str:
-    names = [name for name in figures if name.startswith(("chunked prefix", "one shot", "200,000"))]
-    rows = ([name.capitalize(), f"{figures[name]:.3f}"] for name in names)
+    rows = (
+        [label, f"{found['mean'] if isinstance(found, dict) else found:.3f}"]
+        for name, label in _PREFILLS.items()
+        if (found := figures.get(name)) is not None
+    )
     return table(["Prefill", "Mean gap to Triton's logprobs"], rows)
+
+
+def _prefill_attention(results: Results) -> str:
+    rows = (
+        [
+            f"{row['tokens']:,} over {row['prefix']:,}, {row['pool']}",
+            f"{ours:,.0f}",
+            f"{peer:,.0f}",
+            f"{peer / ours:.2f}x",
+        ]
+        for row in results["rows"]
+        for ours, peer in [(row["ddtree"]["us"], row["sglang"]["us"])]
+    )
+    shards = (
+        "\nOn {size} shards, {tokens} new tokens over {prefix:,} bring a rank {ddtree_bytes:,} B "
+        "in a layer.\nSGLang's gather brings {sglang_bytes:,}.\n"
+    )
+    header = [f"New and cached tokens, on an {results['gpu']}", "Ours, us", "SGLang's, us", "Speed"]
+    return table(header, rows) + shards.format_map(results["shards"])
 
 
 def _fp8_loss(figures: Results) -> str:
@@ -136,11 +115,11 @@ def _features() -> str:
 
 
 _TABLES = timing_tables.TABLES | {
-    "headline": ("serving", _headline),
-    "drafter-steps": ("drafter-layouts", _drafter_steps),
+    "headline": ("sessions", session_report.headline),
+    "sessions": ("sessions", session_report.full),
+    "prefill-attention": ("prefill", _prefill_attention),
     "kernels": ("kernels", _kernels),
     "budgets": ("budgets", lambda results: budget_report.markdown(results).partition("\n\n")[2]),
-    "compare": ("compare", lambda results: report.markdown(results) + "\n"),
 }
 
 

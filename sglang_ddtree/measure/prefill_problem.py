@@ -38,10 +38,11 @@ class PrefillProblem:
     ) -> None:
         self.prefixes, self.lengths = map(list, zip(*requests, strict=True))
         self.layers = Layers(heads, pool_dtype or dtype, chunk_keys)
-        source = {"generator": torch.Generator(where).manual_seed(0), "device": where}
-        draw, rows = functools.partial(torch.randn, **source), sum(self.prefixes) + 1
+        generator, rows = torch.Generator(where).manual_seed(0), sum(self.prefixes) + 1
+        draw = functools.partial(torch.randn, generator=generator, device=where)
         self.pool = draw(rows, KEY_DIM).to(self.layers.pool_dtype)
-        own_rows = torch.randperm(rows, **source).int().split([*self.prefixes, 1])[:-1]
+        order = torch.randperm(rows, generator=generator, device=where)
+        own_rows = order.int().split([*self.prefixes, 1])[:-1]
         self.slots = torch.nn.utils.rnn.pad_sequence(list(own_rows), batch_first=True)
         self.weight = (draw(heads, NOPE_DIM + VALUE_DIM, LATENT_DIM) / LATENT_DIM**0.5).to(dtype)
         self.q = draw(sum(self.lengths), heads, NOPE_DIM + ROPE_DIM).to(dtype)

@@ -84,6 +84,29 @@ def test_context_parallelism_takes_the_host_cache(resolve, algorithm):
     assert (args.speculative_algorithm, args.dcp_comm_backend) == (algorithm, "a2a")
 
 
+@pytest.mark.parametrize(("own", "expected"), [(None, "1"), ("0", "0")])
+def test_context_parallelism_lets_nccl_mix_graphs(resolve, monkeypatch, own, expected):
+    monkeypatch.setenv(name := "NCCL_GRAPH_MIXING_SUPPORT", own or "")
+    if own is None:
+        monkeypatch.delenv(name)
+    resolve(f"{config('demo-ddtree')} --tp-size 2 --dcp-size 2")
+    assert os.environ[name] == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "count", "largest"),
+    [
+        ("", 18, 1024),
+        ("--tp-size 2 --dcp-size 2", 18, 1024),
+        ("--chunked-prefill-size 200", 10, 200),
+        ("--cuda-graph-bs-prefill 16 4096", 2, 4096),
+    ],
+)
+def test_prefill_graphs_end_where_the_gpu_sets_the_pace(resolve, flags, count, largest):
+    sizes = resolve(f"--chunked-prefill-size 8192 {flags}").cuda_graph_config.prefill.bs
+    assert (len(sizes), max(sizes)) == (count, largest)
+
+
 def test_the_budget_needs_ddtree_but_a_configs_does_not_bar_another_algorithm(resolve, capfd):
     with pytest.raises(UnsupportedError, match="budget needs --speculative-algorithm DDTREE"):
         resolve("--speculative-ddtree-budget 8")

@@ -311,7 +311,7 @@ SETUPS = {
     ),
     "ddtree-not-mla": Setup(
         "demo-ddtree",
-        "--speculative-draft-window-size 64",
+        f"--speculative-draft-window-size 64 {_PREFILL_GRAPHS}",
         write_model=models.write_qwen3,
         write_drafter=models.write_qwen3_drafter,
         needs="gpu",
@@ -320,7 +320,7 @@ SETUPS = {
     ),
     "hybrid": _hybrid(
         "demo-ddtree",
-        "--mm-attention-backend sdpa",
+        f"--mm-attention-backend sdpa {_PREFILL_GRAPHS * ON_GPU}",
         env=rigging.SIMULATED_GRAPHS | rigging.JOINED_AS_ON_SM120,
         write_model=models.write_qwen3_5,
         write_drafter=functools.partial(models.write_qwen3_drafter, target_layers=4),

@@ -53,3 +53,11 @@ def test_a_prefill_grows_with_its_chunk_and_with_the_prefix_that_it_expands():
         8.2e8, rel=0.01
     )
     assert largest_pass(prefill_tokens=16_384) - largest_pass() == pytest.approx(2.36e9, rel=0.01)
+
+
+def test_prefill_graphs_share_the_activations_of_the_largest():
+    def graphs(*sizes):
+        return estimate(replace(BOUNDED, prefill_graphs=list(sizes))).parts["prefill graphs"]
+
+    assert graphs() == 0 and graphs(1024) > 1024 * BOUNDED.token_bytes
+    assert 0 < graphs(512, 1024) - graphs(1024) < graphs(512) / 10
