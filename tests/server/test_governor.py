@@ -73,7 +73,7 @@ def test_a_long_pause_replays_where_it_can_and_changes_no_answer(served):
         assert len(reply.tokens) == asked["max_new_tokens"]
         assert_right(served, prompt, reply)
     replayed = served.server.info()["step_graphs"]["replays"] - before
-    assert replayed == 0 if served.name in ("ddtree-eager", "ddtree-sharded") else replayed > 50
+    assert replayed == 0 if served.name == "ddtree-eager" else replayed > 50
     assert_no_slot_is_lost(served)
 
 

@@ -63,7 +63,7 @@ def test_a_replay_takes_each_requests_own_sampling(served):
     )
 
 
-@on("ddtree-eager", "ddtree-sharded", "hybrid")
+@on("ddtree-eager", "hybrid")
 def test_a_server_says_why_it_replays_no_step_whole(served):
     shown = served.server.info()["step_graphs"]
     assert shown["replays"] == 0 and f"because {shown['off']}" in served.server.log()
