@@ -55,6 +55,7 @@ def _start_parts(server_args: "ServerArgs") -> None:
             cpu_shards.install()
     selection.apply_wanted(server_args, ladder, uses_own_steps(server_args))
     hybrid.install_hooks()
+    _fix_speculation(server_args)
     if is_undrafted(server_args):  # SGLang would ask the target for a drafter's features
         features = "sglang.srt.model_executor.model_runner_components.spec_aux_hidden_state"
         hooks.wrap(f"{features}._resolve_dflash_aux_hidden_state", lambda original, **named: None)
@@ -72,6 +73,21 @@ def _start_parts(server_args: "ServerArgs") -> None:
         from sglang_ddtree.defrag import scheduling
 
         scheduling.install_hooks()
+
+
+def _fix_speculation(server_args: "ServerArgs") -> None:
+    from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
+
+    from sglang_ddtree.compat.installed import sglang_api
+    from sglang_ddtree.speculation import draft_slots, sglang_penalties
+
+    args = resolving_view(server_args)
+    if args.speculative_algorithm is not None:
+        draft_slots.install_hooks()
+    has_sglangs_steps = args.speculative_algorithm in sglang_penalties.ALGORITHMS
+    sees_prefills = args.disaggregation_mode != "decode"  # with which the counts begin
+    if has_sglangs_steps and sees_prefills and sglang_api.STEPS_RELAX_PENALTIES:
+        sglang_penalties.install_hooks(model_config_of(server_args).vocab_size, args.device)
 
 
 def _start_governor(ladder: Ladder) -> None:

@@ -31,6 +31,8 @@ class SglangApi(Protocol):
     """Whether SGLang's walk of a draft tree keeps its masks until a garbage collection."""
     PREFILL_FORGETS_PENALTIES: bool
     """Whether a retracted request's output no longer counts towards its penalties."""
+    STEPS_RELAX_PENALTIES: bool
+    """Whether SGLang's own speculative steps miscount or drop penalties and minimum lengths."""
     async_d2h: Callable[..., Any]
     """Starts copying a tensor to the host, without waiting for it."""
     max_graph_batch: Callable[[int], int]
@@ -44,6 +46,12 @@ class SglangApi(Protocol):
 
     def reserve_slots(self, count: Callable[[], int]) -> None:
         """Sets how far past its committed length a request is given slots."""
+
+    def reserved_slots(self) -> int:
+        """That number, be it ours or SGLang's own."""
+
+    def widen_slot_rows(self) -> None:
+        """Makes a row of the slot table hold that many beyond the context."""
 
     def truncate_accepted_tokens(self, cut: Callable[[Any, list[int]], None]) -> None:
         """Lets `cut` shorten each request's accepted run, just before it joins the output."""

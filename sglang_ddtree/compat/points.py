@@ -277,7 +277,20 @@ POINTS = (
         "_fused_kv_helper _mask_token_id _noise_embed_scale _rebuild_compact_draft_cache",
         set="speculative_num_draft_tokens",
     ),
-    *_at(_DFLASH, _UNTIL_0_5, use="_target_logits_processor"),
+    *_at(
+        _DFLASH,
+        _UNTIL_0_5,
+        hook="_accept_block _can_skip_verify_logits",
+        use="_target_logits_processor",
+    ),
+    *_at("speculative.dflash_info.DFlashVerifyInput", _UNTIL_0_5, hook="prepare_for_verify"),
+    *_at("speculative.dflash_utils", _UNTIL_0_5, hook="apply_dflash_verify_logits_adjustments"),
+    *_at("managers.tp_worker.TpModelWorker", _UNTIL_0_5, hook="forward_batch_generation"),
+    *_at(
+        "sampling.sampling_batch_info.SamplingBatchInfo",
+        _UNTIL_0_5,
+        set="acc_additive_penalties acc_scaling_penalties",
+    ),
     *_at(
         _DFLASH,
         _SINCE_1_0,
@@ -297,7 +310,7 @@ POINTS = (
     *_at("speculative.eagle_info.EagleDraftInput", set="hidden_states topk_index topk_p"),
     *_at("speculative.eagle_info.EagleVerifyInput", set="draft_token"),
     *_at("speculative.eagle_utils", _UNTIL_0_5, hook="verify_tree_greedy_func"),
-    *_at("speculative.eagle_utils", _SINCE_1_0, hook="eagle_sample"),
+    *_at("speculative.eagle_utils", hook="eagle_sample"),
     # Experts.
     *_at(
         "layers.quantization.compressed_tensors.schemes.compressed_tensors_wNa16_moe"

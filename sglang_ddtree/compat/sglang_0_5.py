@@ -8,7 +8,7 @@ import torch
 from sglang.srt.layers.dp_attention import get_dp_tp_group
 from sglang.srt.layers.logprob_processor import compute_spec_logprobs
 from sglang.srt.layers.moe import utils as moe
-from sglang.srt.mem_cache.allocation_sizing import get_alloc_page_size
+from sglang.srt.mem_cache import allocation_sizing
 from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mha
 from sglang.srt.speculative import dflash_utils, spec_utils
 from sglang.srt.speculative.dflash_info import DFlashVerifyInput
@@ -28,6 +28,7 @@ backend_for = forward_mha.resolve_attn_backend
 SAMPLING_ROWS = ("temperatures", "top_ps", "top_ks", "min_ps")
 LEAKS_GRAMMAR_MASKS = True
 PREFILL_FORGETS_PENALTIES = True
+STEPS_RELAX_PENALTIES = True
 
 # The scheduler.
 
@@ -43,9 +44,18 @@ def reserve_slots(count: Callable[[], int]) -> None:
             requests, reserve=count(), page_size=page_size
         ),
     )
+
+
+def reserved_slots() -> int:
+    return allocation_sizing.get_alloc_reserve_per_decode()
+
+
+def widen_slot_rows() -> None:
     hooks.wrap(
         f"{_SIZING}.get_req_to_token_extra_context_len",
-        lambda original: max(original(), count() + get_alloc_page_size()),
+        lambda original: max(
+            original(), reserved_slots() + allocation_sizing.get_alloc_page_size()
+        ),
     )
 
 

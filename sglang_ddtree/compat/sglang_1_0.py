@@ -7,6 +7,7 @@ import torch
 from sglang.srt.configs.model_execution import draft_model_scope
 from sglang.srt.layers.dp_attention import get_cuda_graph_max_batch_size, get_dp_tp_group
 from sglang.srt.layers.logprob_processor import compute_spec_logprobs
+from sglang.srt.mem_cache import allocation_sizing
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.sampling.grammar_mask import build_verify_grammar_mask
 from sglang.srt.sampling.host_verify_tree import HostVerifyTree
@@ -30,6 +31,7 @@ eagle_draft_scope = draft_model_scope
 SAMPLING_ROWS = ("temperatures", "top_ps", "top_ks", "min_ps", "sampling_seeds")
 LEAKS_GRAMMAR_MASKS = False
 PREFILL_FORGETS_PENALTIES = False
+STEPS_RELAX_PENALTIES = False
 
 
 def backend_for(batch: Any) -> Any:
@@ -44,6 +46,14 @@ DECODE_ALLOCATION = f"{_SIZING}.decode_alloc_targets"
 
 def reserve_slots(count: Callable[[], int]) -> None:
     hooks.wrap(f"{_SIZING}.get_decode_ahead", lambda original: count())
+
+
+def reserved_slots() -> int:
+    return allocation_sizing.get_decode_ahead()
+
+
+def widen_slot_rows() -> None:
+    """It does so by itself."""
 
 
 def truncate_accepted_tokens(cut: Callable[[Any, list[int]], None]) -> None:

@@ -10,7 +10,6 @@ import torch
 from sglang.srt.utils import async_h2d
 
 from sglang_ddtree.compat.installed import sglang_api
-from sglang_ddtree.ops.tree import Accepted, Tree
 
 if TYPE_CHECKING:
     from sglang.srt.managers.schedule_batch import Req
@@ -81,13 +80,18 @@ class Penalties:
             sampling_info.acc_scaling_penalties[row] = _scale(self._counts[request], params)
 
     def apply(
-        self, requests: list["Req"], logits: torch.Tensor, tree: Tree, positions: torch.Tensor
+        self,
+        requests: list["Req"],
+        logits: torch.Tensor,
+        tokens: torch.Tensor,
+        mask: torch.Tensor,
+        positions: torch.Tensor,
     ) -> None:
-        """To [B, N, V] logits, in place. `positions` are the nodes', [B, N]."""
+        """To [B, N, V] logits, in place. The nodes' `mask` is [B, N, N], and the rest [B, N]."""
         for row, request in enumerate(requests):
             params = request.sampling_params
             if _has_penalties(params):
-                self._apply_counts(request, logits[row], tree.tokens[row], tree.mask[row])
+                self._apply_counts(request, logits[row], tokens[row], mask[row])
             if len(request.output_ids) < params.min_new_tokens:  # the host's count is never ahead
                 self._ban_stops(request, logits[row], positions[row])
 
@@ -113,8 +117,9 @@ class Penalties:
         too_early = positions[:, None] < last_position
         logits[:, columns] = logits[:, columns].masked_fill(too_early, _BANNED)
 
-    def commit(self, requests: list["Req"], tree: Tree, accepted: Accepted) -> None:
+    def commit(self, requests: list["Req"], tokens: torch.Tensor, paths: torch.Tensor) -> None:
+        """Counts the tokens of the nodes on each path, which is padded with -1."""
         for row, request in enumerate(requests):
             if _has_penalties(request.sampling_params):
-                path = accepted.path[row]
-                self._counts[request].index_add_(0, tree.tokens[row][path], (path >= 0).float())
+                path = paths[row]
+                self._counts[request].index_add_(0, tokens[row][path], (path >= 0).float())

@@ -15,11 +15,8 @@ from sglang_ddtree.speculation import step_reports
 
 if TYPE_CHECKING:
     from sglang.srt.managers.schedule_batch import Req
-    from sglang.srt.managers.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
-
-_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 
 
 @functools.cache
@@ -29,7 +26,6 @@ def install_hooks() -> None:
     sglang_api.honour_seeds()
     step_reports.install_hook()
     for target, hook in (
-        (f"{_SCHEDULER}.init_req_max_new_tokens", _leave_room_for_a_tree),
         ("sglang.srt.speculative.spec_utils.spec_need_hidden_states", _relays_hidden_states),
         (
             "sglang.srt.speculative.spec_sampling_mask.validate_spec_sampling_mask_request",
@@ -55,22 +51,6 @@ def _reserved_slots() -> int:
     # A drafter whose first row drafts too gives a run of one more than its block.
     run = max(nodes, block) if options_of(get_server_args()).copy else block + 1
     return run + nodes * get_parallel().attn_dcp_size
-
-
-def _leave_room_for_a_tree(
-    original: Callable[..., None], scheduler: "Scheduler", request: "Req"
-) -> None:
-    """SGLang cuts an answer to what the pool holds, but would abort it for want of the reserve."""
-    original(scheduler, request)
-    room = scheduler.max_total_num_tokens - len(request.origin_input_ids) - _reserved_slots()
-    params = request.sampling_params
-    if room < 1 and params.max_new_tokens > 1 and request.to_finish is None:
-        request.set_finish_with_abort(
-            f"The prompt's {len(request.origin_input_ids)} tokens and {_reserved_slots()} for a "
-            f"{ALGORITHM} step do not fit the KV pool of {scheduler.max_total_num_tokens}."
-        )
-    params.max_new_tokens = min(params.max_new_tokens, max(room, 1))
-    params.min_new_tokens = min(params.min_new_tokens, params.max_new_tokens)
 
 
 def _cut_run(request: "Req", run: list[int]) -> None:

@@ -153,11 +153,13 @@ class DDTreeWorker:
         host_tree = HostTree(tree.parents, tree.tokens) if has_grammar else None
         verify_trees()
         if adjusts:
-            self.penalties.apply(batch.reqs, stages.logits, tree, stages.positions)
+            self.penalties.apply(
+                batch.reqs, stages.logits, tree.tokens, tree.mask, stages.positions
+            )
             verify.apply_grammars(self, batch, host_tree, barrier, stages.logits.flatten(0, 1))
             sglang_api.add_logit_bias(info, stages.logits)
         accept()
-        self.penalties.commit(batch.reqs, tree, stages.accepted)
+        self.penalties.commit(batch.reqs, tree.tokens, stages.accepted.path)
         report_steps(batch.reqs, stages.window.prefix_lens, tree, stages.accepted)
         return stages, torch.clone if launches.is_replay else lambda result: result
 

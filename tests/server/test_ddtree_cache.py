@@ -1,4 +1,4 @@
-"""DDTREE's KV slots: where accepted rows end up, and that none is lost when the pool runs out."""
+"""KV slots: where accepted rows end up, and that none is lost when the pool runs out."""
 
 import json
 import urllib.error
@@ -20,10 +20,11 @@ from tests.support.cases import FORKED
 from tests.support.servers import assert_greedy, generate, on
 from tests.support.setup import CONTEXT, ON_GPU
 
-_EVERY_POOL = on(
+_POOLS = (
     *("ddtree", "ddtree-tensor-parallel", "ddtree-sharded"),
     *("ddtree-not-mla", "ddtree-eager", "ddtree-wide-fp8"),
 )
+_EVERY_POOL = on(*_POOLS)
 
 
 @_EVERY_POOL
@@ -75,7 +76,7 @@ def test_a_cached_answer_serves_the_next_turn(served):
     assert_right(served, turn, second)
 
 
-@_EVERY_POOL
+@on(*_POOLS, "eagle3-tree", "dflash", "nextn", "mla-drafter-paged-tree")
 def test_an_answer_ends_where_the_context_does(served, reference):
     request = prompt_of(CONTEXT - 20), {**GREEDY, "max_new_tokens": None}
     (reply,), (plain,) = generate(served, [request]), generate(reference, [request])
@@ -125,7 +126,7 @@ def test_an_abort_in_mid_stream_spares_the_other_request(served):
     assert_no_slot_is_lost(served)
 
 
-@on("ddtree-small-pool")
+@on("ddtree-small-pool", "eagle3-small-pool")
 def test_retracted_requests_keep_their_penalties_and_grammars(served, reference):
     settings = [
         {"frequency_penalty": 0.8},
@@ -144,13 +145,14 @@ def test_retracted_requests_keep_their_penalties_and_grammars(served, reference)
         assert_no_slot_is_lost(served)
 
 
-@on("ddtree-small-pool")
+@on("ddtree-small-pool", "eagle3-small-pool")
 def test_the_pool_keeps_room_for_a_tree(served):
-    reserve = 33 + 9  # a tree, and a block whose first row may draft too
-    (reply,) = generate(served, [(prompt_of(70), {**GREEDY, "max_new_tokens": 50})])
+    # A tree and a block whose first row may draft too, or twice all that EAGLE drafts.
+    reserve = {"ddtree-small-pool": 33 + 9, "eagle3-small-pool": 2 * 5 * 4}[served.name]
+    (reply,) = generate(served, [(prompt_of(70), {**GREEDY, "max_new_tokens": None})])
     assert len(reply.tokens) == 128 - 70 - reserve
     assert_right(served, prompt_of(70), reply)
     with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
-        generate(served, [(prompt_of(100), {**GREEDY, "max_new_tokens": 8})])
-    assert b"100 tokens and 42 for a DDTREE step do not fit" in refusal.value.read()
+        generate(served, [(prompt_of(100), {**GREEDY, "max_new_tokens": None})])
+    assert b"100 tokens and %d for a step's drafts do not fit" % reserve in refusal.value.read()
     assert_no_slot_is_lost(served)

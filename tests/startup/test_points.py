@@ -238,6 +238,7 @@ def test_drift_names_the_hooks_that_vanished_in_1_0():
     } == {
         "_radix_topk",
         "_resolve_spec_v2_tokens",
+        "apply_dflash_verify_logits_adjustments",
         "get_alloc_reserve_per_decode",
         "get_req_to_token_extra_context_len",
         "page_aligned_decode_alloc_lens",

@@ -309,6 +309,9 @@ SETUPS = {
         governed=True,
         defrags=True,
     ),
+    "eagle3-small-pool": Setup(
+        "demo-eagle3", "--max-total-tokens 128 --speculative-num-steps 5", general=False
+    ),
     "ddtree-not-mla": Setup(
         "demo-ddtree",
         f"--speculative-draft-window-size 64 {_PREFILL_GRAPHS}",

@@ -8,7 +8,7 @@ from sglang_ddtree.compat import release
 from tests.support.setups import INTERPRETED
 
 SLOWEST = {*INTERPRETED, "hybrid-two-ranks"}
-ON_BOTH = {"reference", "hybrid"}
+ON_BOTH = {"reference", "hybrid", "eagle3-small-pool"}
 ON_NEWEST = {
     *("two-front-ends", "eagle3-tree", "mla-drafter-paged-tree", "not-mla"),
     *("ddtree-expert-parallel", "dflash-sharded", "agents-sharded", "copying", "dspark"),
