@@ -99,7 +99,7 @@ def test_refusals_that_only_apply_on_a_gpu():
         case.run(q=case.q.float(), kv_pool=case.kv_pool.float())
 
 
-def sanitizer_workload():
+def sanitizer_workload(tool):
     """Every variant and row-group count, with split, whole and chained pieces and a full ring.
     Then the prefill, GQA, delta-net, tree, copying, defragmentation and expert kernels."""
     variants = [(None, False), (0.25, False)]
@@ -116,7 +116,9 @@ def sanitizer_workload():
             planning.fill_plan(plan, case.prefix_lens, min_partition_keys=16)
             case.check(case.run(plan=plan, return_lse=True)[0])
     for dtype, pool_dtype in test_prefill.DTYPES:
-        test_prefill.check(test_prefill.RAGGED, "cuda", dtype, pool_dtype, chunk_keys=600)
+        test_prefill.check_kernels_alone("cuda", dtype, pool_dtype)
+        if tool != "racecheck":  # which fails at the 16-bit matrix product that makes the inputs
+            test_prefill.check(test_prefill.RAGGED, "cuda", dtype, pool_dtype, chunk_keys=600)
     for dim, fp8, nodes in itertools.product(gqa.HEAD_DIMS, (False, True), (1, 33)):
         window = 100 if fp8 else None
         ops.verify_gqa(
@@ -152,7 +154,7 @@ def sanitizer_workload():
     ("tool", "clean"), [("memcheck", "0 errors"), ("racecheck", "0 hazards displayed")]
 )
 def test_sanitizer_is_clean(tool, clean):
-    code = f"from {__name__} import sanitizer_workload; sanitizer_workload()"
+    code = f"from {__name__} import sanitizer_workload; sanitizer_workload({tool!r})"
     options = [
         f"--tool={tool}",
         "--kernel-name=kns=ddtree",

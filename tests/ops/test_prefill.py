@@ -29,6 +29,28 @@ def check(requests, where, dtype=BF16, pool_dtype=None, tuning=SMALL, heads=2, *
     assert problem.error_of(problem.ours(tuning)) < MOST_ERROR
 
 
+def check_kernels_alone(where, dtype, pool_dtype):
+    """All three, with no product of torch's on the device: causal blocks, and a split prefix."""
+    generator = torch.Generator().manual_seed(0)
+    pool = torch.randn(700, 576, generator=generator).to(pool_dtype)
+    q = torch.randn(300, 1, 192, generator=generator).to(dtype)
+    slots = torch.randperm(700, generator=generator)
+
+    latents, rope = expanded.read_pool(pool.to(where), slots.to(where), dtype)
+    keys = latents[:, None, :128], rope[:, None], latents[:, None, 128:256]
+    result = expanded.Result.empty(latents, 300, 1, 128)
+    for begin, end in ((0, 300), (300, 700)):
+        span = expanded.Span(0, 300, begin, end)
+        launch = expanded.plan([span], 1, latents.device, is_causal=begin == 0)
+        expanded.attend(launch, q.to(where), *keys, 0.1, result)
+
+    rows = pool.float()[slots]
+    scores = 0.1 * q[:, 0].float() @ torch.cat([rows[:, :128], rows[:, 512:]], 1).T
+    scores[:, :300].masked_fill_(torch.ones(300, 300, dtype=torch.bool).triu(1), -torch.inf)
+    exact = scores.softmax(1) @ rows[:, 128:256]
+    assert (result.out[:, 0].cpu() - exact).abs().max() < 0.02
+
+
 class ThreadPeers:
     """Real collectives between threads. One runs at a time, as the simulator needs."""
 
@@ -69,6 +91,10 @@ def on_shards(problem, size, tuning):
 @pytest.mark.parametrize(("dtype", "pool_dtype"), DTYPES)
 def test_a_ragged_batch_on_both_paths(device, dtype, pool_dtype):
     check(RAGGED, device, dtype, pool_dtype, chunk_keys=600)
+
+
+def test_the_kernels_take_strided_keys_and_values(device):
+    check_kernels_alone(device, BF16, FP8)
 
 
 @pytest.mark.parametrize("requests", [[(0, 545)], [(31, 257), (0, 1)], [(1100, 33)]])

@@ -15,18 +15,20 @@ def test_the_generated_tables_are_current():
     assert publish.main(["--check"]) == 0
 
 
-def test_new_results_rewrite_the_tables_and_the_plot(tmp_path):
+def test_new_results_rewrite_the_tables(tmp_path):
     shutil.copy(publish.ROOT / "README.md", tmp_path)
-    shutil.copytree(publish.ROOT / "bench" / "results", tmp_path / "bench" / "results")
-    (tmp_path / "docs").mkdir()
-    file = tmp_path / "bench" / "results" / "serving.json"
-    results = json.loads(file.read_text())
+    shutil.copytree(publish.ROOT / "docs", tmp_path / "docs")
+    stored = shutil.copytree(publish.ROOT / "bench" / "results", tmp_path / "bench" / "results")
+    results = json.loads((stored / "sessions.json").read_text())
     for row in results["rows"]:
-        row["tokens_per_second"] = {"ddtree": 300, "triton": 200}.get(row["server"], 100)
-    file.write_text(json.dumps(results))
+        row["turn_tokens_per_second"] = {"ddtree": 300, "stock-ngram": 200}.get(row["server"], 100)
+    (stored / "sessions.json").write_text(json.dumps(results))
+    row = {"prefix": 9000, "tokens": 64, "pool": "fp8", "ddtree": {"us": 40}, "sglang": {"us": 50}}
+    shards = {"size": 4, "prefix": 9000, "tokens": 64, "ddtree_bytes": 1, "sglang_bytes": 9}
+    (stored / "prefill.json").write_text(json.dumps({"gpu": "H", "rows": [row], "shards": shards}))
     assert (publish.main(["--check"], tmp_path), publish.main([], tmp_path)) == (1, 0)
-    assert "| 128k | 300 | 100 | 100 | 200 | **1.50x** |" in (tmp_path / "README.md").read_text()
-    assert (tmp_path / "docs" / "serving.png").read_bytes().startswith(b"\x89PNG")
+    assert "| 200 | 300 (1.50x) | 100 (0.50x) |" in (tmp_path / "README.md").read_text()
+    assert "| 64 over 9,000, fp8 | 40 | 50 | 1.25x |" in (tmp_path / "docs/prefill.md").read_text()
 
 
 def anchors(page):
