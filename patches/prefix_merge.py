@@ -1,7 +1,7 @@
 """Makes FlashInfer's log-sum-exps fit SGLang's merge, in a prefill over a chunked prefix.
 
 FlashInfer returns them in base 2 and SGLang merges them as natural ones, which weighs the chunks
-wrongly. Both bases are measured at first use, so a mend on either side is not undone here.
+wrongly. Both bases are measured at first use, so a fix on either side is not undone here.
 """
 
 import functools

@@ -26,5 +26,5 @@ enable-torch-symm-mem: true  # left out unless every pair of cards has peer atom
 speculative-algorithm: DDTREE
 speculative-draft-model-path: z-lab/Kimi-K2.5-DFlash
 speculative-draft-window-size: 4096  # as for K2.6's drafter; sliding layers keep their own window
-speculative-ddtree-budget: 16  # a wider tree wakes half of the experts, and grows every all-reduce
+speculative-ddtree-budget: 16  # a wider tree activates half the experts and grows each all-reduce
 ddtree-governor: auto

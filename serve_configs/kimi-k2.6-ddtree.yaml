@@ -22,6 +22,6 @@ flashinfer-allreduce-fusion-backend: trtllm  # the only one that needs no multic
 speculative-algorithm: DDTREE
 speculative-draft-model-path: nvidia/Kimi-K2.6-DFlash  # z-lab/Kimi-K2.6-DFlash is gated
 speculative-draft-window-size: 4096  # the length at which NVIDIA trains and tests this drafter
-speculative-ddtree-budget: 16  # a wider tree wakes half of the experts, and grows every all-reduce
+speculative-ddtree-budget: 16  # a wider tree activates half the experts and grows each all-reduce
 ddtree-governor: auto
 ddtree-governor-max-batch: 32  # a row of logits takes 1.3 MB, and a request has 17

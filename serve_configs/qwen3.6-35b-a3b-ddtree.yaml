@@ -14,5 +14,5 @@ chunked-prefill-size: 8192
 
 speculative-algorithm: DDTREE
 speculative-draft-model-path: z-lab/Qwen3.6-35B-A3B-DFlash
-speculative-ddtree-budget: 32  # such a tree may wake two thirds of the experts
+speculative-ddtree-budget: 32  # such a tree may activate two thirds of the experts
 ddtree-governor: auto

@@ -18,7 +18,7 @@ def _mean(speed: Results, columns: int) -> list[str]:
 
 
 def _experts(results: Results) -> str:
-    header = "Routing", "Tokens", "Experts woken", "Floor, us", "Ours", "Marlin", "Speed"
+    header = "Routing", "Tokens", "Active experts", "Floor, us", "Ours", "Marlin", "Speed"
     rows = (
         [
             "Shared" if row["is_shared"] else "Uniform",

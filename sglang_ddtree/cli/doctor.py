@@ -31,7 +31,7 @@ _CHECKS = (
     _TUNE,
     *_MEASURING,
 )
-_CRASH_REMEDY = "Mend any failure above. Else free the GPUs, or reinstall SGLang and this package."
+_CRASH_REMEDY = "Fix any failure above. Else free the GPUs, or reinstall SGLang and this package."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -54,7 +54,7 @@ def hold(flags: list[str], environment: dict[str, str]) -> Iterator[Finding]:
             server.wait_until_ready(_START_SECONDS)  # it has answered a request by then
         except CommandError as error:
             ours = [line for line in server.log().splitlines() if "Start again with" in line]
-            remedy = ours[0] if ours else "Mend what its log names, and run this again."
+            remedy = ours[0] if ours else "Fix what its log names, and run this again."
             yield failed(_NAME, "start-up failed" if ours else str(error), remedy)
             return
         yield from judge(server.info()["allreduce"])

@@ -18,7 +18,7 @@ from sglang_ddtree.ops.experts import MOST_ERROR
 
 _SHAPES = [Shape(1, 8, nodes, 32_768) for nodes in (1, 9, 33)]
 _IS_WRONG = (
-    "Report this with `doctor --json`. Until it is mended, serve with --attention-backend triton "
+    "Report this with `doctor --json`. Until it is fixed, serve with --attention-backend triton "
     "--ddtree-governor off --ddtree-defrag off, and with --speculative-algorithm DFLASH for DDTREE."
 )
 _IS_SLOW = "Stop other programs that use the GPU, check its clocks and power, and run this again."

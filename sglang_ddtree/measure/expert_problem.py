@@ -81,7 +81,7 @@ class ExpertShape:
 
     @property
     def among(self) -> int:
-        """Shared routing wakes about 37 experts for 8 tokens, and 62 for 16."""
+        """Shared routing activates about 37 experts for 8 tokens, and 62 for 16."""
         return round(17 * self.tokens**0.53) if self.is_shared else EXPERTS
 
     @property

@@ -43,8 +43,8 @@ def test_each_tree_is_the_best_for_the_checkpoints_own_scores(served):
             children = drafters.step_chances(folder, prompt + reply.tokens[:done])
             paths = paths_in(step)
             offers = {
-                (*path, token): chance * share
-                for path, chance in paths.items()
+                (*path, token): probability * share
+                for path, probability in paths.items()
                 if len(path) < 7 + (served.name == "dspark")
                 for token, share in children(path).items()
             }

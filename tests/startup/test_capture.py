@@ -35,10 +35,12 @@ def test_flashinfers_draws_differ_between_rows_and_between_replays():
     from flashinfer import sampling
 
     capture.install_hooks()
-    chances, drawn = torch.full((4, 2**16), 2**-16, device="cuda"), []
+    probabilities, drawn = torch.full((4, 2**16), 2**-16, device="cuda"), []
 
     def work():
-        drawn.append(sampling.top_k_top_p_sampling_from_probs(chances, 2**16, 1.0, None, "joint"))
+        drawn.append(
+            sampling.top_k_top_p_sampling_from_probs(probabilities, 2**16, 1.0, None, "joint")
+        )
 
     work()
     replay, tokens = capture.Capturer().capture(work), set()

@@ -93,7 +93,7 @@ def write_remapped_dspark(folder):
 @torch.no_grad()
 def step_chances(folder, tokens):
     """For the two drafters above, in float32: a function from a path below the last token to the
-    chance of each of its children."""
+    probability of each of its children."""
     weights = load_file(folder / "model.safetensors")
     w = {name.partition(".")[2] or name: weight.float() for name, weight in weights.items()}
     target, backbone = checkpoints.load_target(paths.MODELS, "cpu"), DFlash()
@@ -115,11 +115,11 @@ def step_chances(folder, tokens):
         logits = weights["lm_head.weight"].float() @ hidden
         return logits, bias, weights["t2d"].nonzero()[:, 0], 64
 
-    def chances(path):
+    def probabilities(path):
         head = markov if "d2t" in weights else selector
         logits, bias, names, count = head(len(path), (int(tokens[0, -1]), *path)[-1])
         masses, best = logits.softmax(-1).topk(count)
         shares = (logits + bias)[best].softmax(-1) * masses.sum()
         return dict(zip(names[best].tolist(), shares.tolist(), strict=True))
 
-    return chances
+    return probabilities
