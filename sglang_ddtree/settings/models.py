@@ -35,6 +35,8 @@ def conflicts(args: Any, target: "ModelConfig", in_use: Collection[Part]) -> Ite
     elif branching and _is_hybrid(target):
         what = "hybrid linear-attention models other than Qwen's and Kimi's"
         yield Conflict(branching, what, _ANOTHER_MODEL)
+    if Part.TREES in in_use and target.is_hybrid_swa:  # only its layers tell of other windows
+        yield Conflict((Part.TREES,), "targets with sliding-window attention", _ANOTHER_MODEL)
     if Part.DEFRAG in in_use and (target.is_hybrid_swa or _is_hybrid(target)):
         yield Conflict((Part.DEFRAG,), "hybrid models, which have several pools", _ANOTHER_MODEL)
     if Part.SHARDS in in_use:

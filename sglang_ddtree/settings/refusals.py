@@ -44,16 +44,24 @@ def refuse(part: Part, what: str, remedy: str) -> UnsupportedError:
     return UnsupportedError(_message([Conflict((part,), what, remedy)], in_use={part}))
 
 
-def raise_if_any(conflicts: Iterable[Conflict], in_use: Collection[Part]) -> None:
+def raise_if_any(
+    conflicts: Iterable[Conflict], in_use: Collection[Part], has_drafter: bool
+) -> None:
     if found := list(conflicts):
-        raise without_traceback(_message(found, in_use))
+        raise without_traceback(_message(found, in_use, has_drafter))
 
 
-def _message(conflicts: list[Conflict], in_use: Collection[Part]) -> str:
+def _message(conflicts: list[Conflict], in_use: Collection[Part], has_drafter: bool = True) -> str:
     refusing = {part for conflict in conflicts for part in conflict.parts}
     dependants = {other for part in refusing for other in _DEPENDANTS.get(part, ())}
-    off = [part.off_flag for part in Part if part in refusing | (dependants & set(in_use))]
-    return "\n".join([*map(str, conflicts), f"Or add: {' '.join(off)}"])
+    off = [part for part in Part if part in refusing | (dependants & set(in_use))]
+    steps = []
+    if Part.TREES in off and not has_drafter:  # which DFLASH would need
+        off.remove(Part.TREES)
+        steps.append("leave out --speculative-algorithm")
+    if off:
+        steps.append(f"add: {' '.join(part.off_flag for part in off)}")
+    return "\n".join([*map(str, conflicts), f"Or {', and '.join(steps)}"])
 
 
 def without_traceback(message: str) -> UnsupportedError:

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from sglang.srt.arg_groups.overrides import attention_backends_of, model_config_of, resolving_view
@@ -21,7 +21,7 @@ from sglang_ddtree.settings import checks, drafters, hybrids, models, prefill_gr
 from sglang_ddtree.settings.flags import DEFAULT_BUDGET
 from sglang_ddtree.settings.ladder import DEFAULT_MAX_BATCH
 from sglang_ddtree.settings.options import claim, is_undrafted, options_of
-from sglang_ddtree.settings.refusals import Part, raise_if_any
+from sglang_ddtree.settings.refusals import Conflict, Part, raise_if_any
 
 if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
@@ -55,6 +55,11 @@ def _fields_naming_us(server_args: "ServerArgs", *fields: str) -> list[str]:
     return [field for field in fields if getattr(resolving_view(server_args), field) == BACKEND]
 
 
+def _refuse(server_args: "ServerArgs", conflicts: Iterable[Conflict]) -> None:
+    has_drafter = bool(resolving_view(server_args).speculative_draft_model_path)
+    raise_if_any(conflicts, parts_in_use(server_args), has_drafter)
+
+
 def _check_flags(
     prepare_for_trees: Callable[[], None], server_args: "ServerArgs", sglang_step: Step
 ) -> None:
@@ -67,7 +72,7 @@ def _check_flags(
         if args.speculative_num_draft_tokens is None:
             declare(server_args, speculative_num_draft_tokens=DEFAULT_BUDGET + 1)
     in_use = parts_in_use(server_args)
-    raise_if_any(checks.as_given(args, options_of(server_args), in_use), in_use)
+    _refuse(server_args, checks.as_given(args, options_of(server_args), in_use))
     if Part.ATTENTION in in_use:
         claim(server_args)
     if Part.SHARDS in in_use:
@@ -79,7 +84,7 @@ def _check_flags(
 
 def _check_models(server_args: "ServerArgs", sglang_step: Step) -> None:
     args, in_use = resolving_view(server_args), parts_in_use(server_args)
-    raise_if_any(models.conflicts(args, model_config_of(server_args), in_use), in_use)
+    _refuse(server_args, models.conflicts(args, model_config_of(server_args), in_use))
     if Part.ATTENTION in in_use:
         _choose_attention(server_args)
     if hybrids.is_served(model_config_of(server_args)):
@@ -153,7 +158,7 @@ def _resolve_speculation(server_args: "ServerArgs", sglang_step: Step) -> None:
         sglang_step(server_args)
         if Part.TREES in in_use:
             declare(server_args, speculative_dflash_block_size=args.speculative_num_draft_tokens)
-    raise_if_any(checks.as_resolved(args, in_use), in_use)
+    _refuse(server_args, checks.as_resolved(args, in_use))
 
 
 def _verify_and_draft_on_our_backend(server_args: "ServerArgs") -> None:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import transformers
 
 from sglang_ddtree import paths
 from sglang_ddtree.doctor import kernels
@@ -56,6 +57,23 @@ def test_following_the_remedy_ends_the_refusal(resolve, name, flag):
     remedy = str(refusal.value).rpartition("Or add: ")[2]
     assert resolve(f"{config(name)} {flag} {remedy}").attention_backend == "ddtree"
     assert ladder_of(resolve.server_args) is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "rest"), [("", ""), ("--ddtree-governor auto", ", and add: --ddtree-governor off")]
+)
+def test_without_a_drafter_the_remedy_is_not_dflash(resolve, flags, rest):
+    with pytest.raises(UnsupportedError, match=f"Or leave out --speculative-algorithm{rest}$"):
+        resolve(f"--speculative-algorithm DDTREE --lora-paths mine=adapter {flags}")
+
+
+def test_a_target_with_windows_is_refused_from_its_config(resolve, tmp_path):
+    layers = ["sliding_attention", "full_attention"]
+    model = transformers.GptOssConfig(num_hidden_layers=2, layer_types=layers)
+    model.architectures = ["GptOssForCausalLM"]
+    model.save_pretrained(tmp_path)
+    with pytest.raises(UnsupportedError, match="DDTREE does not support targets with sliding"):
+        resolve(f"--model-path {tmp_path} --speculative-algorithm DDTREE")
 
 
 @pytest.mark.parametrize(

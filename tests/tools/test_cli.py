@@ -36,8 +36,10 @@ def test_version_names_both_packages(capsys):
 
 def test_serve_lists_its_configs(capsys):
     assert main(["serve"]) == 0
-    names = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
-    assert {"demo-plain", "demo-eagle3", "demo-dflash", "demo-ddtree"} <= set(names)
+    lines = capsys.readouterr().out.splitlines()
+    names = {line.split()[0] for line in lines}
+    assert {"demo-plain", "demo-eagle3", "demo-dflash", "demo-ddtree"} <= names
+    assert [line for line in lines if not line.endswith(".")] == []
 
 
 @pytest.mark.parametrize(
