@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator
+from enum import Enum, auto
 from typing import Any
 
 from sglang.srt.configs.load_config import LoadConfig
@@ -12,6 +13,7 @@ from sglang.srt.runtime_context import get_model
 
 from sglang_ddtree.compat import hooks
 from sglang_ddtree.names import ALGORITHM, GOVERNOR_FLAG
+from sglang_ddtree.patches import partial_updates
 from sglang_ddtree.patches.status import State, Status
 
 logger = logging.getLogger(__name__)
@@ -24,6 +26,14 @@ _NO_RECAPTURE = (
 )
 
 
+class _Held(Enum):
+    """A rank's weights after an update from disk."""
+
+    NEW = auto()
+    EARLIER = auto()
+    MIXED = auto()
+
+
 @functools.cache
 def apply(spares_drafter: bool = False, uses_own_steps: bool = False) -> Status:
     for route, reply in (
@@ -34,7 +44,8 @@ def apply(spares_drafter: bool = False, uses_own_steps: bool = False) -> Status:
     ):
         hook = functools.partial(_update, reply, spares_drafter, uses_own_steps)
         hooks.wrap(f"{_MANAGER}.update_weights_from_{route}", hook)
-    hooks.wrap(f"{_UPDATER}.update_weights_from_disk", _load_or_restore)
+    hooks.wrap(f"{_UPDATER}.update_weights_from_disk", _load_on_every_rank)
+    partial_updates.install_hooks()
     drafter = ", and the drafter keeps its own weights" * spares_drafter
     return Status(State.APPLIED, f"an update that fails is reported{drafter}")
 
@@ -52,11 +63,14 @@ def _update(
     hides = spares_drafter and getattr(request, "selector", "all") == "all"
     try:
         with _without_drafter(manager) if hides else contextlib.nullcontext():
-            return original(manager, request)
+            outcome = original(manager, request)
     except Exception as error:
         logger.exception("ddtree: a weight update failed.")
-        message = f"The update failed, and may have replaced some weights: {error!r}"
-        return reply(success=False, message=message)
+        outcome = reply(success=False, message=f"The update failed: {error!r}.")
+    if outcome.success or not (refusal := partial_updates.refusal()):
+        return outcome
+    manager.scheduler.abort_request(io_struct.AbortReq(abort_all=True))  # those that a pause holds
+    return reply(success=False, message=f"{outcome.message} {refusal}")
 
 
 @contextlib.contextmanager
@@ -68,28 +82,48 @@ def _without_drafter(manager: Any) -> Iterator[None]:
         manager.draft_worker = drafter
 
 
-def _load_or_restore(
+def _load_on_every_rank(
     original: Callable[..., tuple[bool, str]],
     updater: Any,
     path: str,
     load_format: str,
     **options: Any,
 ) -> tuple[bool, str]:
-    """SGLang 0.5.23 rolls back by loading the checkpoint that has just failed."""
     try:
         LoadConfig(load_format=load_format)
     except ValueError as error:
         return False, f"load_format is not valid: {error}"
-    before = updater.model_config.model_path
+    load = functools.partial(original, updater)
+    outcomes = partial_updates.from_each_rank(
+        _load_or_restore(load, updater.model_config, path, load_format, **options)
+    )
+    held = {checkpoint for checkpoint, _ in outcomes}
+    if held != {_Held.EARLIER}:
+        partial_updates.record(updater, succeeded=held == {_Held.NEW})
+    failures = [message for checkpoint, message in outcomes if checkpoint is not _Held.NEW]
+    return not failures, failures[0] if failures else outcomes[0][1]
+
+
+def _load_or_restore(
+    load: Callable[..., tuple[bool, str]],
+    model_config: Any,
+    path: str,
+    load_format: str,
+    **options: Any,
+) -> tuple[_Held, str]:
+    """SGLang 0.5.23 rolls back by loading the checkpoint that has just failed."""
+    before = model_config.model_path
     try:
-        succeeded, message = original(updater, path, load_format, **options)
+        succeeded, message = load(path, load_format, **options)
+        held = _Held.NEW if succeeded else _Held.EARLIER
     except Exception as error:
-        is_restored, why_not = original(updater, before, get_model().load_format)
+        try:
+            is_restored, why_not = load(before, get_model().load_format)
+        except Exception as second_error:
+            is_restored, why_not = False, repr(second_error)
+        held = _Held.EARLIER if is_restored else _Held.MIXED
         outcome = "were loaded again" if is_restored else f"could not be restored ({why_not})"
-        succeeded, message = (
-            False,
-            f"Failed to load {path}: {error!r}. Those of {before} {outcome}.",
-        )
-    if not succeeded:
-        updater.model_config.model_path = before
-    return succeeded, message
+        message = f"Failed to load {path}: {error!r}. Those of {before} {outcome}."
+    if held is not _Held.NEW:
+        model_config.model_path = before
+    return held, message

@@ -116,8 +116,10 @@ POINTS = (
     ),
     *_at(
         "model_executor.model_runner_components.weight_updater.WeightUpdater",
-        hook="update_weights_from_disk",
+        hook="update_weights_from_disk update_weights_from_tensor update_weights_from_ipc "
+        "load_weights_from_distributed",
     ),
+    *_at("managers.scheduler.Scheduler", hook="_add_request_to_queue"),
     *_at("configs.model_config.ModelConfig", set="model_path"),
     *_at("managers.io_struct.ReleaseMemoryOccupationReqInput", set="tags"),
     # The scheduler.

@@ -12,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from sglang_ddtree.compat import release
 from sglang_ddtree.measure import chat
 from tests.support import models
 from tests.support.answers import GREEDY, assert_no_slot_is_lost, prompt_of
@@ -79,6 +80,20 @@ def update(served, route, **body):
     return status == 200, text
 
 
+def send_tensors(served, *for_each_rank):
+    named = [[(name, weight.float()) for name, weight in each.items()] for each in for_each_rank]
+    payloads = [base64.b64encode(pickle.dumps(each)).decode() for each in named]
+    served.server.call("/begin_weight_update", {})
+    outcome = update(served, "/update_weights_from_tensor", serialized_named_tensors=payloads)
+    served.server.call("/end_weight_update", {})
+    return outcome
+
+
+def assert_it_refuses_to_generate(served):
+    status, text = send(served.server, "/generate", {"input_ids": PROMPT})
+    assert status == 503 and "weight update failed" in text, (status, text)
+
+
 @each_algorithm
 def test_reloading_the_target_spares_the_drafter(served):
     with keeping_answers_and_acceptance(served):
@@ -93,11 +108,7 @@ def test_sent_tensors_reach_the_target_alone(served):
     weight = load_file(served.model / "model.safetensors")[name]
 
     def send_weight(weight):
-        tensors = base64.b64encode(pickle.dumps([(name, weight.float())])).decode()
-        served.server.call("/begin_weight_update", {})
-        outcome = update(served, "/update_weights_from_tensor", serialized_named_tensors=[tensors])
-        served.server.call("/end_weight_update", {})
-        return outcome
+        return send_tensors(served, {name: weight})
 
     def first_log_prob():
         return generate(served, [(PROMPT, at(served, -1, 1))])[0].log_probs[0]
@@ -107,6 +118,54 @@ def test_sent_tensors_reach_the_target_alone(served):
         assert send_weight(weight / 2)[0] and first_log_prob() < before - 1e-3
         assert not send_weight(weight[:3])[0]
         assert send_weight(weight)[0]
+
+
+@on("dflash", "ddtree-expert-parallel")
+@pytest.mark.parametrize("remedy", ["tensors", "checkpoint"])
+def test_half_an_update_is_never_served(served, remedy):
+    """Only the last rank is sent a tensor that it cannot load."""
+    weights, ranks = load_file(served.model / "model.safetensors"), served.setup.ranks
+    down, norm = "model.layers.0.mlp.down_proj.weight", "model.norm.weight"
+    good = {down: weights[down], norm: weights[norm]}
+    zeroed = {**good, down: torch.zeros_like(weights[down])}
+    with keeping_answers_and_acceptance(served):
+        assert not send_tensors(served, *[zeroed] * (ranks - 1), {**zeroed, norm: torch.ones(3)})[0]
+        assert_it_refuses_to_generate(served)
+        assert send_tensors(served, *[{norm: good[norm]}] * ranks)[0]
+        assert_it_refuses_to_generate(served)  # the other is still zero
+        if remedy == "tensors":
+            assert send_tensors(served, *[good] * ranks)[0]
+        else:
+            assert update(served, "/update_weights_from_disk", model_path=str(served.model))[0]
+
+
+@on("dflash")
+def test_a_paused_request_does_not_go_on_with_half_an_update(served):
+    weights = load_file(served.model / "model.safetensors")
+    down, norm = "model.layers.0.mlp.down_proj.weight", "model.norm.weight"
+    spoiled = {down: torch.zeros_like(weights[down]), norm: torch.ones(3)}
+    with ThreadPoolExecutor(1) as pool:
+        running = start_answering(served, pool, 0)
+        served.server.call("/pause_generation", {"mode": "retract"})
+        assert not send_tensors(served, spoiled)[0]
+        served.server.call("/continue_generation", {})
+    assert send_tensors(served, {name: weights[name] for name in spoiled})[0]
+    assert running.result()[0].meta["finish_reason"]["type"] == "abort"
+
+
+@on("dflash")
+@pytest.mark.skipif(release.INSTALLED.version != "0.5.23", reason="SGLang 1.0 ends the server")
+def test_a_checkpoint_that_cannot_be_restored_stops_generation(served, tmp_path):
+    """The bad checkpoint has taken the place of the one that is served."""
+    weights = load_file(served.model / "model.safetensors")
+    save_file(weights, file := tmp_path / "model.safetensors")
+    with keeping_answers_and_acceptance(served):
+        assert update(served, "/update_weights_from_disk", model_path=str(tmp_path))[0]
+        file.unlink()
+        save_file({**weights, "model.norm.weight": torch.zeros(3)}, file)
+        assert not update(served, "/update_weights_from_disk", model_path=str(tmp_path))[0]
+        assert_it_refuses_to_generate(served)
+        assert update(served, "/update_weights_from_disk", model_path=str(served.model))[0]
 
 
 @on("dflash", "ddtree")
@@ -126,16 +185,20 @@ def test_an_update_that_fails_changes_nothing(served, tmp_path):
             assert not succeeded and cause in text, text
 
 
+def start_answering(served, pool, rung, tokens=200):
+    running = pool.submit(generate, served, [(PROMPT, at(served, rung, tokens))])
+    while not served.server.call("/v1/loads")["loads"][0]["num_running_reqs"]:
+        assert not running.done(), "it finished unseen"
+        time.sleep(0.005)
+    return running
+
+
 @contextlib.contextmanager
 def answering(served, rung, tokens=200):
     """Enters once a request is running, and checks its answer on leaving."""
     assert_no_slot_is_lost(served)
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(generate, served, [(PROMPT, at(served, rung, tokens))])
-        while not served.server.call("/v1/loads")["loads"][0]["num_running_reqs"]:
-            assert not running.done(), "it finished unseen"
-            time.sleep(0.005)
-        yield running
+        yield (running := start_answering(served, pool, rung, tokens))
     assert_greedy(served, PROMPT, running.result()[0].tokens)
 
 
