@@ -1,16 +1,76 @@
-"""Makes SGLang's HTTP routes answer a malformed body with 400, and name the field at fault."""
+"""Makes SGLang's HTTP routes refuse a malformed or oversized body, and name the field."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from sglang_ddtree.compat import hooks
+from sglang_ddtree.patches import long_texts, request_limits
 
 _Contract = Callable[[Any], str | None]
 
+_CARRY_WEIGHTS = ("/update_weights_from_tensor", "/load_lora_adapter_from_tensors")
+
 
 def install_hooks() -> None:
+    # A front-end worker has built its middleware by now, so none can be added.
+    hooks.wrap_front_end("starlette.requests.Request.stream", _limit_bytes)
     hooks.wrap_front_end("sglang.srt.entrypoints.http_server.ORJSONRequest.json", _check_objects)
+    hooks.wrap_front_end("sglang.srt.entrypoints.http_server.ORJSONRequest.json", _check_sizes)
     hooks.wrap_front_end("sglang.srt.entrypoints.api_contract.generate_contract_error", _name_field)
+
+
+def _is_limited(request: Any) -> bool:
+    """A program may have routes of its own beside SGLang's."""
+    from sglang.srt.entrypoints.http_server import ORJSONRequest
+
+    return isinstance(request, ORJSONRequest) and not request.url.path.endswith(_CARRY_WEIGHTS)
+
+
+async def _limit_bytes(
+    original: Callable[..., AsyncIterator[bytes]], request: Any
+) -> AsyncIterator[bytes]:
+    """The excess is read and dropped, since a client that is still sending would miss the reply."""
+    from fastapi import HTTPException
+
+    size, limit, is_limited = 0, request_limits.MAX_BODY_BYTES, _is_limited(request)
+    async for chunk in original(request):
+        size += len(chunk) * is_limited
+        if size <= limit:
+            yield chunk
+    if size > limit:
+        raise HTTPException(413, f"The body has {size} bytes, but the limit is {limit >> 20} MiB.")
+
+
+async def _check_sizes(original: Callable[..., Any], request: Any) -> Any:
+    if hasattr(request, "_json") or not _is_limited(request):  # some routes ask a second time
+        return await original(request)
+    with _as_bad_request():
+        request_limits.check_unparsed(await request.body())
+    body = await original(request)
+    with _as_bad_request():
+        request_limits.check_body(body or {})
+        for field, texts in _texts_that_routes_tokenize(request.url.path, body or {}).items():
+            await long_texts.check(long_texts.http_manager(), field, texts)
+    return body
+
+
+@contextmanager
+def _as_bad_request() -> Iterator[None]:
+    from fastapi import HTTPException
+
+    try:
+        yield
+    except ValueError as error:
+        raise HTTPException(400, str(error)) from None
+
+
+def _texts_that_routes_tokenize(path: str, body: dict[str, Any]) -> dict[str, list[str]]:
+    """Scoring, /tokenize and Ollama's routes call the tokenizer themselves."""
+    fields = {field: body.get(field) for field in ("prompt", "query", "items")}
+    if path.endswith("/api/chat") and isinstance(messages := body.get("messages"), list):
+        fields["messages"] = [each.get("content") for each in messages if isinstance(each, dict)]
+    return {field: request_limits.strings_in(value) for field, value in fields.items() if value}
 
 
 async def _check_objects(original: Callable[..., Any], request: Any) -> Any:

@@ -12,11 +12,12 @@ from typing import Annotated, Any, get_type_hints
 import msgspec
 import numpy as np
 import torch
-from sglang.srt.environ import envs
 from sglang.srt.managers.embed_types import PositionalEmbeds
 from sglang.srt.managers.io_struct import SessionParams
 from sglang.srt.runtime_context import get_observability
 from sglang.srt.sampling.sampling_params import TOP_K_ALL, SamplingParams
+
+from sglang_ddtree.patches import request_limits, stop_patterns
 
 # Logits are float32, and the least temperature multiplies them by a million.
 _LARGEST_BIAS = 1e30
@@ -63,6 +64,7 @@ def _converted(field: str, value: object, kind: Any) -> Any:
 def check_shape(request: Any) -> None:
     """Before SGLang splits a batch. It also gives the sampling parameters their declared types."""
     prompts = _count_prompts(request)
+    request_limits.check_batch(request, prompts or 1)
     if prompts and request.modalities and request.image_data is None:
         _check_count("modalities", request.modalities, prompts)
     if prompts and isinstance(request.lora_id, str):
@@ -79,6 +81,7 @@ def check_shape(request: Any) -> None:
         request.sampling_params = [_checked_sampling(each) for each in given]
     elif given is not None:
         request.sampling_params = _checked_sampling(given)
+    _check_sequences(request, prompts or 1)
     if request.session_params:
         request.session_params = _checked_session(request.session_params)
     overrides = request.positional_embed_overrides
@@ -89,6 +92,13 @@ def check_shape(request: Any) -> None:
         _check_count("positional_embed_overrides", overrides, prompts)
     _converted("priority", request.priority, _Int64)
     _check_labels(request.custom_labels or {})
+
+
+def _check_sequences(request: Any, prompts: int) -> None:
+    given = request.sampling_params
+    for sampling in given if isinstance(given, list) else [given or {}]:
+        request_limits.check_sequences(prompts, n := sampling.get("n", 1))
+        request_limits.check_copies(sampling, n if isinstance(given, list) else prompts * n)
 
 
 def _check_labels(labels: dict[str, str]) -> None:
@@ -136,6 +146,8 @@ def _sampling_kinds() -> dict[str, Any]:
 
 
 def _checked_sampling(given: dict[str, Any]) -> dict[str, Any]:
+    request_limits.check_lengths(given)
+    request_limits.check_grammars(given)
     checked: dict[str, Any] = {}
     for field, value in given.items():
         if field in _AS_GIVEN:
@@ -148,8 +160,6 @@ def _checked_sampling(given: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"{field} is not a sampling parameter.")
     if checked.get("n", 1) is None:
         del checked["n"]
-    if 0 <= (most := envs.SGLANG_MAX_BATCH_REQS_PER_HTTP_REQ.get()) < checked.get("n", 0):
-        raise ValueError(f"n must be at most {most}, not {checked['n']}.")
     if (checked.get("top_k") or 0) > TOP_K_ALL:
         checked["top_k"] = TOP_K_ALL
     if biases := checked.get("logit_bias"):
@@ -157,7 +167,7 @@ def _checked_sampling(given: dict[str, Any]) -> dict[str, Any]:
     patterns = checked.get("stop_regex") or []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         try:
-            re.compile(pattern)
+            stop_patterns.compiled(pattern)
         except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"stop_regex {pattern!r} is not valid: {error}.") from None
     return checked

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.environ import envs
-from sglang.srt.managers.io_struct import GenerateReqInput
+from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput
 from sglang.srt.runtime_context import get_spec
 
 from sglang_ddtree.compat import hooks
-from sglang_ddtree.patches import request_bodies, request_fields
+from sglang_ddtree.patches import request_bodies, request_fields, request_limits
 from sglang_ddtree.patches.status import State, Status
 
 if TYPE_CHECKING:
@@ -35,9 +35,11 @@ def apply() -> Status:
 
 
 def install_front_end_hooks() -> None:
-    """Every route reaches the first two, and so does `sglang.Engine`."""
-    split = "sglang.srt.managers.io_struct.GenerateReqInput.normalize_batch_and_arguments"
-    hooks.wrap_front_end(split, _check_shape)
+    """Every route reaches a split and then `_check_prompt`, and so does `sglang.Engine`."""
+    inputs = "sglang.srt.managers.io_struct"
+    split = "normalize_batch_and_arguments"
+    hooks.wrap_front_end(f"{inputs}.GenerateReqInput.{split}", _check_shape)
+    hooks.wrap_front_end(f"{inputs}.EmbeddingReqInput.{split}", _check_embedding_batch)
     hooks.wrap_front_end(f"{_MANAGER}._create_tokenized_object", _check_prompt)
     hooks.wrap_front_end(f"{_MANAGER}.add_logprob_to_meta_info", _drop_logprobs_of_no_token)
     if "sglang.srt.entrypoints.http_server" in sys.modules:
@@ -47,6 +49,11 @@ def install_front_end_hooks() -> None:
 def _check_shape(original: Callable[..., None], request: GenerateReqInput) -> None:
     request_fields.check_shape(request)
     original(request)
+
+
+def _check_embedding_batch(original: Callable[..., None], request: EmbeddingReqInput) -> None:
+    original(request)  # which counts the prompts, and has no `n` to copy them by
+    request_limits.check_batch(request, request.batch_size)
 
 
 def _check_prompt(
@@ -72,6 +79,7 @@ def _check_prompt(
     request_fields.check_positions(request, len(embeddings or tokens or ()), model.hidden_size)
     if isinstance(request, GenerateReqInput):
         request_fields.check_logprobs(request, model.vocab_size)
+        request_limits.check_samples(len(tokens or ()), request.sampling_params.get("n", 1))
     return original(manager, request, text, tokens, embeddings, media, *others, **named)
 
 

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from sglang_ddtree.compat import hooks
+from sglang_ddtree.patches import hidden_keys
 from sglang_ddtree.settings.options import is_claimed, options_of, uses_own_steps
+from sglang_ddtree.settings.resolution import parts_in_use
 
 if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
@@ -12,6 +14,12 @@ if TYPE_CHECKING:
 
 def register_hooks() -> None:
     hooks.wrap("sglang.srt.runtime_context.publish", _prepare)
+    hidden_keys.register_hooks(_is_ours)
+
+
+def _is_ours(server_args: "ServerArgs") -> bool:
+    """Even before its arguments are resolved."""
+    return is_claimed(server_args) or bool(parts_in_use(server_args))
 
 
 def _prepare(original: Callable[..., Any], server_args: "ServerArgs", **options: Any) -> Any:
@@ -26,6 +34,7 @@ def _prepare(original: Callable[..., Any], server_args: "ServerArgs", **options:
 def _start_parts(server_args: "ServerArgs") -> None:
     from sglang_ddtree.patches import (
         chat_prompts,
+        long_texts,
         memory_release,
         requests,
         token_lists,
@@ -33,8 +42,10 @@ def _start_parts(server_args: "ServerArgs") -> None:
     )
 
     options = options_of(server_args)
+    hidden_keys.install_front_end_hooks(server_args)
     requests.install_front_end_hooks()
     chat_prompts.install_front_end_hooks()
+    long_texts.install_front_end_hooks()
     token_lists.install_front_end_hooks()
     memory_release.install_front_end_hook(uses_own_steps(server_args) or options.defrag)
     verified_widths.install_front_end_hook()  # it acts only where the ranks count widths

@@ -78,7 +78,10 @@ POINTS = (
     *_at("distributed.bootstrap", hook="_set_all_reduce_flags"),
     # The front end.
     *_at("runtime_context", hook="publish"),
-    *_at("entrypoints.http_server.ORJSONRequest", hook="json"),
+    *_at("entrypoints.http_server.ORJSONRequest", hook="json", use="_json"),
+    *_at("server_args.ServerArgs", _UNTIL_0_5, hook="resolved_dict"),
+    *_at("sampling.watermarking.core", _UNTIL_0_5, hook="redact_watermark_command_line"),
+    *_at("managers.tokenizer_manager.TokenizerManager", _UNTIL_0_5, hook="_server_args_for_dump"),
     *_at("entrypoints.api_contract", hook="generate_contract_error"),
     *_at("api.v1.api_types", hook="decode_TokenIds"),
     *_at("utils.field_validators", hook="validate_list_i64_1d"),
@@ -90,7 +93,7 @@ POINTS = (
     *_at("entrypoints.openai.serving_responses.OpenAIServingResponses", hook="_make_request"),
     *_at(
         "entrypoints.openai.parallel_prompt_encode",
-        hook="parallel_prompt_encode",
+        hook="parallel_prompt_encode encode_prompt_segments",
         use="_cuts_at _plan_for",
     ),
     *_at("utils.patch_tokenizer", use="_is_kimi_tiktoken_tokenizer"),
@@ -99,9 +102,11 @@ POINTS = (
         hook="normalize_batch_and_arguments",
         set="sampling_params session_params",
     ),
+    *_at("managers.io_struct.EmbeddingReqInput", hook="normalize_batch_and_arguments"),
     *_at(
         "managers.tokenizer_manager.TokenizerManager",
-        hook="_create_tokenized_object _calculate_spec_decoding_metrics add_logprob_to_meta_info",
+        hook="_create_tokenized_object _calculate_spec_decoding_metrics add_logprob_to_meta_info "
+        "_tokenize_texts",
     ),
     *_at(
         "managers.tokenizer_control_mixin.TokenizerControlMixin",
@@ -151,6 +156,8 @@ POINTS = (
     ),
     *_at("managers.schedule_batch.Req", _UNTIL_0_5, set=_REQUEST_FIELDS),
     *_at("managers.req.Req", _SINCE_1_0, set=_REQUEST_FIELDS),
+    *_at("managers.schedule_batch", _UNTIL_0_5, set="re"),
+    *_at("managers.req", _SINCE_1_0, set="re"),
     *_at("managers.schedule_batch.ReqKvInfo", _UNTIL_0_5, set="kv_committed_len"),
     *_at("managers.req.ReqKvInfo", _SINCE_1_0, set="kv_committed_len"),
     # The KV pool and the radix tree.

@@ -127,6 +127,8 @@ def _at_any_depth(node: ast.AST) -> Iterator[ast.stmt]:
 def _binds(statement: ast.stmt, name: str) -> bool:
     if isinstance(statement, Function | ast.ClassDef):
         return statement.name == name
+    if isinstance(statement, ast.Import):
+        return any((alias.asname or alias.name) == name for alias in statement.names)
     if isinstance(statement, ast.AnnAssign):
         return _is_target(statement.target, name)
     return isinstance(statement, ast.Assign) and any(

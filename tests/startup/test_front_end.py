@@ -22,6 +22,7 @@ def front(flags):
     args = prepare_server_args(f"--model-path {sys.argv[1]} --device cpu {flags}".split())
     args.resolve_once()
     runtime_context.publish(args, role="tokenizer")
+    return args
 
 def outcome(action):
     try:
@@ -45,6 +46,13 @@ found = {name: release(f"{drafter} {name}") for name in ("DDTREE", "DFLASH")}
 found["backed up"] = release(f"{drafter} DFLASH --enable-draft-weights-cpu-backup")
 found["typed"] = normalized(top_k=numpy.int64(5), logit_bias={7: -float("inf")}, temperature=1)
 found["ours"] = outcome(lambda: normalized(top_k="many"))
+from sglang.srt.entrypoints import engine
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
+given = engine.ServerArgs(model_path=sys.argv[1], attention_backend="ddtree", api_key="sesame1")
+keyed = front("--attention-backend ddtree --api-key sesame2 --api-key=sesame3 --admin-api sesame4")
+dumped = TokenizerManager._server_args_for_dump(SimpleNamespace(server_args=keyed))
+found["shown"] = f"{engine._server_args_for_logging(given)} {keyed.launch_command} {dumped}"
+found["checked"] = [runtime_context.get_serving().api_key, keyed.admin_api_key]
 front("--attention-backend torch_native")
 found["theirs"] = outcome(lambda: normalized(top_k="many"))
 found["fastapi"] = fastapi.routing.solve_dependencies is untouched
@@ -58,6 +66,8 @@ def test_a_program_is_checked_only_while_it_fronts_one_of_our_servers():
     found = json.loads(done.stdout.splitlines()[-1])
     assert found["typed"] == {"top_k": 5, "logit_bias": {"7": -1e30}, "temperature": 1}
     assert found["ours"].startswith("top_k is not valid")
+    assert "sesame" not in found["shown"] and "<redacted>" in found["shown"]
+    assert found["checked"] == ["sesame3", "sesame4"]
     assert found["theirs"] == {"top_k": "many"} and found["fastapi"]
     assert "do not support releasing memory with --enable-memory-saver" in found["DDTREE"]
     assert "Start with --enable-draft-weights-cpu-backup" in found["DFLASH"]

@@ -107,9 +107,9 @@ def draw(rng):
     return route, body
 
 
-def send(server, route, body):
+def send(server, route, body, timeout=120):
     """The reply's status and its text."""
     try:
-        return 200, json.dumps(server.call(route, body, timeout=120))
+        return 200, json.dumps(server.call(route, body, timeout))
     except urllib.error.HTTPError as refusal:
         return refusal.code, refusal.read().decode()
