@@ -120,7 +120,7 @@ def main(argv: list[str] | None = None) -> int:
         "format_version": FORMAT_VERSION,
         **machine.describe(),
         "config": args.config,
-        "flags": flags,
+        "flags": machine.without_keys(flags),
         "prompts": len(args.prompts),
         "max_tokens": args.max_tokens,
         "batch_size": _BATCH,

@@ -101,7 +101,7 @@ class _Run:
             "model": self._shape.label,
             "layers": args.layers,
             "tokenizer": Path(args.tokenizer).name,
-            "flags": flags,
+            "flags": machine.without_keys(flags),
             "simulated_acceptance_length": simulated_drafter.ACCEPTANCE_LENGTH,
             "loads": {
                 load.name: {

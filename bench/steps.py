@@ -139,7 +139,7 @@ def main() -> int:
         **machine.describe(),
         "model": shape.label,
         "layers": shape.layers,
-        "flags": flags,
+        "flags": machine.without_keys(flags),
         "milliseconds": times,
     }
     for backend in backends:

@@ -1,7 +1,9 @@
 """The machine that a benchmark needs, and what a result was measured on."""
 
 import argparse
+import itertools
 import os
+import re
 import sys
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -27,6 +29,16 @@ def begin_on_gpu(description: str | None) -> Path:
     require_gpu()
     out.mkdir(parents=True, exist_ok=True)
     return out
+
+
+def without_keys(flags: list[str]) -> list[str]:
+    """A server's flags, as results may show them."""
+    return [
+        "<redacted>"
+        if before.endswith("api-key")
+        else re.sub("(?<=api-key=).*", "<redacted>", flag)
+        for before, flag in itertools.pairwise(["", *flags])
+    ]
 
 
 def _version(package: str) -> str | None:

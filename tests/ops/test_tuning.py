@@ -41,8 +41,10 @@ def test_a_path_that_the_card_lacks_is_named(arch, path, monkeypatch):
 def test_a_cache_is_read_and_written_whole(encoding, tmp_path):
     file = tmp_path / "new" / "tuning.json"
     assert tuning.read(file) == Tuning()
-    tuning.write(file, Tuning(9, 32, 256))
-    assert json.loads(file.read_text()) == json.loads(VERSION_1)
+    tuning.write(file, tuned := Tuning(9, 32, 256, 96, 768))
+    prefill = {"absorbed_tokens": 96, "sharded_absorbed_tokens": 768}
+    assert json.loads(file.read_text()) == json.loads(VERSION_1) | prefill
+    assert tuning.read(file) == tuned
     file.write_text(VERSION_1, encoding=encoding)
     assert tuning.read(file) == Tuning(9, 32, 256)
 
