@@ -1,6 +1,7 @@
 # Kimi K2.6 on 8x RTX PRO 6000, with DDTREE, for many long agent sessions.
-# It has a sharded fp8 KV cache and a host cache, and has not run on that hardware. Estimated KV
-# capacity: 1.0M to 1.45M tokens, at 10,320 B each on every card, and twice that on the host.
+# It has a sharded fp8 KV cache and a host cache, and has not run on that hardware.
+# Estimated KV capacity: 1.0M to 1.45M tokens, at 10,320 B each on every card, and twice that
+# on the host.
 model-path: moonshotai/Kimi-K2.6
 trust-remote-code: true  # for its tokenizer and image processor
 reasoning-parser: kimi_k2

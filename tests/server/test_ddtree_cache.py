@@ -78,7 +78,7 @@ def test_a_cached_answer_serves_the_next_turn(served):
 
 @on(*_POOLS, "eagle3-tree", "dflash", "nextn", "mla-drafter-paged-tree")
 def test_an_answer_ends_where_the_context_does(served, reference):
-    request = prompt_of(CONTEXT - 20), {**GREEDY, "max_new_tokens": None}
+    request = prompt_of(CONTEXT - 24), {**GREEDY, "max_new_tokens": None}
     (reply,), (plain,) = generate(served, [request]), generate(reference, [request])
     assert len(reply.tokens) == len(plain.tokens) > 16
     assert reply.meta["finish_reason"]["type"] == "length"

@@ -243,6 +243,7 @@ def test_drift_names_the_hooks_that_vanished_in_1_0():
         "get_req_to_token_extra_context_len",
         "page_aligned_decode_alloc_lens",
         "parse",
+        "redact_watermark_command_line",
         "traverse_tree",
     }
 
