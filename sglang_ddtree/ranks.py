@@ -114,10 +114,11 @@ class Rank:
             self._all_reduce.start(self.scheduler)
 
     def autotune_fused_layers(self) -> None:
-        if self._options.fused_layers:
+        if (asked := self._options.fused_layers) is not False:
             from sglang_ddtree.fused import dispatch
 
-            dispatch.start(self.scheduler.tp_worker.model_runner, self._args)
+            runner = self.scheduler.tp_worker.model_runner
+            dispatch.start(runner, self._args, self._experts, is_asked_for=bool(asked))
 
     def limit_graphs(self) -> None:
         from sglang_ddtree.attention import factory

@@ -3,6 +3,8 @@
 import dataclasses
 import logging
 from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -33,8 +35,8 @@ class Replacement(ABC):
 
     def __init__(self) -> None:
         self.sizes: set[int] = set()
-        self._rows: list[Row] = []
-        self._why_not: str | None = None
+        self.rows: list[Row] = []
+        self.why_not: str | None = None
 
     @abstractmethod
     def obstacle(self) -> str | None:
@@ -45,26 +47,40 @@ class Replacement(ABC):
         """Checks and times both paths at a few sizes."""
 
     @torch.no_grad()
-    def autotune(self, is_asked_for: bool, ranks: dist.ProcessGroup | None = None) -> None:
+    def choose_sizes(self, ranks: dist.ProcessGroup | None) -> None:
         """All of `ranks` choose alike: by the worst error, and by the slowest rank's times."""
-        self._why_not = next(filter(None, all_gather(self.obstacle(), ranks)), None)
-        if self._why_not is None:
-            self._rows = list(map(_worst, zip(*all_gather(self.measure(), ranks), strict=True)))
-            self.sizes = winning_sizes(self._rows)
-        if wrong := [row for row in self._rows if not row.is_right]:
-            self._why_not = f"our kernels and SGLang's do not agree: {wrong[0]}"
-        elif self._rows and not self.sizes:
-            self._why_not = "SGLang's kernels are as fast on this card"
-        if self._why_not:
-            log = logger.warning if is_asked_for or wrong else logger.info
-            log("ddtree: %s stay on SGLang's path, because %s.", self.name, self._why_not)
+        self.why_not = next(filter(None, all_gather(self.obstacle(), ranks)), None)
+        if self.why_not is not None:
             return
-        gains = ", ".join(f"{row.sglang_us / row.us:.2f}x at {row.tokens}" for row in self._rows)
-        logger.info("ddtree: %s run on our kernels where faster: %s tokens", self.name, gains)
+        self.rows = list(map(_worst, zip(*all_gather(self.measure(), ranks), strict=True)))
+        self.sizes = winning_sizes(self.rows)
+        if wrong := [row for row in self.rows if not row.is_right]:
+            self.why_not = f"our kernels and SGLang's do not agree: {wrong[0]}"
+        elif not self.sizes:
+            self.why_not = "SGLang's kernels are as fast on this card"
 
     def report(self) -> dict[str, object]:
-        rows = list(map(dataclasses.asdict, self._rows))
-        return {"sizes": sorted(self.sizes), "reason": self._why_not, "rows": rows}
+        rows = list(map(dataclasses.asdict, self.rows))
+        return {"sizes": sorted(self.sizes), "reason": self.why_not, "rows": rows}
+
+
+def autotune(
+    parts: Iterable[Replacement], is_asked_for: bool, ranks: dist.ProcessGroup | None = None
+) -> None:
+    """Chooses their sizes, and logs them. Those that step aside for one reason share a line."""
+    by_reason = defaultdict(list)
+    for part in parts:
+        part.choose_sizes(ranks)
+        if part.why_not:
+            by_reason[part.why_not].append(part)
+            continue
+        gains = ", ".join(f"{row.sglang_us / row.us:.2f}x at {row.tokens}" for row in part.rows)
+        logger.info("ddtree: %s run on our kernels where faster: %s tokens", part.name, gains)
+    for reason, same in by_reason.items():
+        is_wrong = not all(row.is_right for row in same[0].rows)
+        log = logger.warning if is_asked_for or is_wrong else logger.info
+        names = ", ".join(part.name for part in same)
+        log("ddtree: %s stay on SGLang's path, because %s.", names, reason)
 
 
 def winning_sizes(rows: list[Row]) -> set[int]:

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "../binding.cuh"
+#include "../split/results.cuh"
 #include "project.cuh"
 #include "route.cuh"
 #include "values.cuh"
@@ -20,9 +21,9 @@ void project(TensorView x, TensorView weights, TensorView out, bool adds, int64_
   p.outputs = weights.size(1);
   p.inputs = weights.size(2);
   p.adds = adds;
-  // Half of what a warp can hold, which spreads small weights over twice the SMs.
+  // As few as can hold a row, so that all of `o_proj`'s blocks fit the card at once.
   p.sharers = 1;
-  while (p.sharers < kWarps && 2 * p.inputs > p.sharers * kWarpValues) p.sharers *= 2;
+  while (p.sharers < kWarps && p.inputs > p.sharers * kWarpValues) p.sharers *= 2;
   const dim3 grid(ceil_div(p.outputs * p.sharers, kWarps * kTileRows), weights.size(0));
   check(launch_early(ddtree_fused_project, grid, kThreads, 0, stream, p));
 }
@@ -59,15 +60,8 @@ void queries(TensorView x, TensorView query_gain, TensorView latent_gain, double
 void values(TensorView latents, Optional<TensorView> lse, TensorView pieces, TensorView partial_out,
             TensorView partial_lse, TensorView weights, TensorView out, int sm_count,
             int64_t stream) {
-  ValueParams p = {};
-  p.plan = data<split::Piece>(pieces) + pieces.size(0) - latents.size(0);
-  p.out = data<uint16_t>(latents);
-  p.lse = data_or_null<float>(lse);
-  p.partial_out = data<uint16_t>(partial_out);
-  p.partial_lse = data<float>(partial_lse);
-  p.nodes = latents.size(1);
-  p.heads = latents.size(2);
-  p.rows = p.nodes * p.heads;
+  ValueParams p = {split::results_of(pieces, partial_out, partial_lse, latents, lse)};
+  p.plan += pieces.size(0) - latents.size(0);
   p.weights = data<bf16>(weights);
   p.values = data<bf16>(out);
   p.tokens = out.size(0);

@@ -1,4 +1,5 @@
-// A product for each head: it absorbs queries, and adds the shared expert's output to the routed.
+// A product for each head: it absorbs queries, and is `o_proj`. After Marlin's experts, it adds the
+// shared expert's output to theirs.
 #pragma once
 
 #include "tile.cuh"

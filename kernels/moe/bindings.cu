@@ -43,14 +43,17 @@ Kernel down(int routes) {
 
 void apply_experts(TensorView x, TensorView ids, TensorView weights, TensorView gate_up_words,
                    TensorView gate_up_scales, TensorView down_words, TensorView down_scales,
-                   double scale, TensorView activations, TensorView partials, TensorView arrivals,
-                   TensorView out, int64_t stream) {
+                   double scale, Optional<TensorView> shared_activations,
+                   Optional<TensorView> shared_down, TensorView activations, TensorView partials,
+                   TensorView arrivals, TensorView out, int64_t stream) {
   Params p;
   p.x = data<uint4>(x);
   p.ids = indices(ids);
   p.weights = data<float>(weights);
   p.gate_up = projection(gate_up_words, gate_up_scales);
   p.down = projection(down_words, down_scales);
+  p.shared = {data_or_null<bf16>(shared_activations), data_or_null<bf16>(shared_down),
+              shared_down.has_value() ? int(shared_down.value().size(1)) : 0};
   p.experts = down_words.size(0);
   p.tokens = ids.size(0);
   p.top_k = ids.size(1);

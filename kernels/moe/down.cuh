@@ -3,6 +3,7 @@
 // A block takes one chunk of the outputs for all jobs, so that sum never leaves shared memory.
 #pragma once
 
+#include "shared.cuh"
 #include "stream.cuh"
 
 namespace ddtree::moe {
@@ -44,14 +45,15 @@ template <int kRoutes>
 __device__ __forceinline__ void add_routes(const Params& p, const DownMemory<kRoutes>& memory) {
   for (int at = threadIdx.x; at < p.tokens * kChunkColumns; at += kDownThreads) {
     const int token = at / kChunkColumns, output = at % kChunkColumns;
+    bf16& out = p.out[(token * p.down.chunks + blockIdx.x) * kChunkColumns + output];
+    const float of_shared = p.shared.down != nullptr ? __bfloat162float(out) : 0;
     float sum = 0;
 #pragma unroll 8
     for (int route = token * p.top_k; route < (token + 1) * p.top_k; ++route) {
       const float term = memory.weights[route] * __bfloat162float(memory.of_routes[route][output]);
       sum += memory.jobs.has_expert(route) ? term : 0;
     }
-    p.out[(token * p.down.chunks + blockIdx.x) * kChunkColumns + output] =
-        __float2bfloat16(sum * p.scale);
+    out = __float2bfloat16(sum * p.scale + of_shared);
   }
 }
 
@@ -61,11 +63,15 @@ __global__ void __launch_bounds__(kDownThreads, 1)
   static_assert(sizeof(DownMemory<kRoutes>) <= ptx::kSharedLimit);
   extern __shared__ uint4 shared[];
   auto& memory = ptx::shared_ref<DownMemory<kRoutes>>(shared);
-  // The routes are there already: the kernel before lets this one start only once it has waited.
+  // The routes and the shared expert's activations are there already: the kernel before lets this
+  // one start only once it has waited.
   for (int route = threadIdx.x; route < p.tokens * p.top_k; route += kDownThreads) {
     memory.weights[route] = p.weights[route];
   }
   memory.jobs.template find<kDownThreads>(p);
+  if (p.shared.down != nullptr) {  // from the last warp on, which has the fewest jobs
+    project_shared(p, kDownWarps - 1 - threadIdx.x / ptx::kWarpSize, kDownWarps);
+  }
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   project_down(p, memory);

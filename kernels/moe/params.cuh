@@ -35,11 +35,19 @@ struct Projection {
 // A job's values in one chunk. Each holds an output's gate and up, and those of eight further.
 using GateUp = float4[kJobRoutes][kChunkColumns / 2];
 
+// Null if the caller adds the shared expert itself.
+struct SharedExpert {
+  const bf16* activations;  // [tokens, neurons]
+  const bf16* down;         // [hidden, neurons]
+  int neurons;
+};
+
 struct Params {
   const uint4* x;  // [tokens, hidden] in bf16
   Indices ids;     // [routes]
   const float* weights;
   Projection gate_up, down;
+  SharedExpert shared;
   int experts, tokens, top_k;
   float scale;
   bf16* activations;  // [routes, intermediate]

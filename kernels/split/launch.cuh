@@ -2,9 +2,9 @@
 // capture it.
 #pragma once
 
-#include "../binding.cuh"
 #include "combine.cuh"
 #include "plan.cuh"
+#include "results.cuh"
 
 namespace ddtree::split {
 
@@ -31,24 +31,15 @@ inline QueryPart query_part(const TensorView& q) {
   return {data<uint16_t>(q), q.stride(0), q.stride(1)};
 }
 
-// `out` is [batch, nodes, heads, value dim].
 inline Params params_of(TensorView pool, TensorView slots, const Optional<TensorView>& mask,
                         TensorView pieces, TensorView partial_out, TensorView partial_lse,
                         TensorView out, const Optional<TensorView>& lse, double score_scale,
                         double value_scale) {
-  Params p;
+  Params p = results_of(pieces, partial_out, partial_lse, out, lse);
   p.pool_rows = pool.size(0);
   p.slots = indices(slots);
   p.slots_stride = slots.stride(0);
   p.mask = data_or_null<uint8_t>(mask);
-  p.plan = data<Piece>(pieces);
-  p.out = data<uint16_t>(out);
-  p.lse = data_or_null<float>(lse);
-  p.partial_out = data<uint16_t>(partial_out);
-  p.partial_lse = data<float>(partial_lse);
-  p.nodes = out.size(1);
-  p.heads = out.size(2);
-  p.rows = p.nodes * p.heads;
   p.score_scale = score_scale * M_LOG2E;
   p.value_scale = value_scale;
   return p;

@@ -1,4 +1,4 @@
-"""A layer's attention from the down-projection's output to `o_proj`, in four launches."""
+"""A layer's attention from the down-projection's output through `o_proj`, in five launches."""
 
 from typing import TYPE_CHECKING
 
@@ -81,4 +81,11 @@ def run(
     if is_sharded:
         group = get_parallel().dcp_group
         values = comm.dcp_a2a_lse_reduce(values, lse.flatten(0, 1), group, is_lse_base_on_e=True)
-    return layer.o_proj(values.flatten(1))[0]
+    return _project_out(layer.o_proj, values.flatten(1))
+
+
+def _project_out(o_proj: torch.nn.Module, values: torch.Tensor) -> torch.Tensor:
+    """Our kernel fetches the weights under the one before it, if its registers can hold them."""
+    if o_proj.reduce_results or dense_obstacle(o_proj):
+        return o_proj(values)[0]
+    return fused.project(values[:, None], o_proj.weight[None])[:, 0]

@@ -15,13 +15,15 @@ from sglang_ddtree.compat.installed import sglang_api
 from sglang_ddtree.fused import attention, routing
 from sglang_ddtree.fused.trial import PREFIX_ROWS, Trial
 from sglang_ddtree.ops import device, fused
-from sglang_ddtree.replacement import Replacement, Row
+from sglang_ddtree.replacement import Replacement, Row, autotune
 from sglang_ddtree.settings.features import flag_of
 
 if TYPE_CHECKING:
     from sglang.srt.arg_groups.model_override_base import ResolvingConfig
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
     from sglang.srt.model_executor.model_runner import ModelRunner
+
+    from sglang_ddtree.moe.dispatch import Dispatch
 
 SIZES = 1, 2, 4, 8, 16, 33, 48, fused.MAX_TOKENS
 _TRIED_LAYERS = 8  # together their weights do not fit in L2
@@ -136,6 +138,12 @@ class Attention(_Half):
 class Routing(_Half):
     name = "the router and the shared expert"
 
+    def __init__(
+        self, runner: "ModelRunner", args: "ResolvingConfig", experts: "Dispatch | None"
+    ) -> None:
+        super().__init__(runner, args)
+        self._experts = experts
+
     def _module(self, layer: DeepseekV2DecoderLayer) -> torch.nn.Module | None:
         return layer.mlp if layer.is_layer_sparse else None
 
@@ -157,15 +165,16 @@ class Routing(_Half):
     ) -> object:
         """A decoder layer passes its input and its batch by position."""
         if layer in self._layers and not named and self._takes(layer, *args[:2]):
-            return routing.run(layer, args[0], self._arrivals)
+            return routing.run(layer, args[0], self._arrivals, self._experts)
         return original(layer, *args, **named)
 
 
-def start(runner: "ModelRunner", args: "ResolvingConfig") -> None:
+def start(
+    runner: "ModelRunner", args: "ResolvingConfig", experts: "Dispatch | None", is_asked_for: bool
+) -> None:
     """The ranks choose together: each holds a slice of every expert, so all must route alike."""
-    halves = {"attention": Attention(runner, args), "routing": Routing(runner, args)}
-    for half in halves.values():
-        half.autotune(is_asked_for=True, ranks=get_parallel().tp_group.cpu_group)
+    halves = {"attention": Attention(runner, args), "routing": Routing(runner, args, experts)}
+    autotune(halves.values(), is_asked_for, get_parallel().tp_group.cpu_group)
     hooks.show_in_server_info(
         "fused_layers", lambda: {name: half.report() for name, half in halves.items()}
     )

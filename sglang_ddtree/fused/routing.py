@@ -1,4 +1,4 @@
-"""A layer's router, shared expert and final sum, in one launch on each side of its experts."""
+"""A layer's router, shared expert and final sum, in one launch before its experts, and in theirs."""
 
 import torch
 from sglang.srt.environ import envs
@@ -10,7 +10,9 @@ from sglang.srt.layers.moe.topk import (
 from sglang.srt.models.deepseek_v2 import DeepseekV2MoE
 
 from sglang_ddtree.fused.linear import dense_obstacle
+from sglang_ddtree.moe.dispatch import Dispatch
 from sglang_ddtree.ops import fused
+from sglang_ddtree.ops.experts import Shared
 
 
 def router_of(layer: DeepseekV2MoE) -> fused.Router:
@@ -49,14 +51,19 @@ def allocate_arrivals(layer: DeepseekV2MoE) -> torch.Tensor:
     return fused.allocate_arrivals(router_of(layer), layer.shared_experts.gate_up_proj.weight)
 
 
-def run(layer: DeepseekV2MoE, x: torch.Tensor, arrivals: torch.Tensor) -> torch.Tensor:
+def run(
+    layer: DeepseekV2MoE, x: torch.Tensor, arrivals: torch.Tensor, experts: Dispatch | None
+) -> torch.Tensor:
     """This rank's part of the block's output. The all-reduce follows outside."""
     router, shared = router_of(layer), layer.shared_experts
     ids, weights, activations = fused.route(x, router, shared.gate_up_proj.weight, arrivals)
     if envs.SGLANG_SIMULATE_UNIFORM_EXPERTS.get() or envs.SGLANG_SIMULATE_ROUND_ROBIN_EXPERTS.get():
         sizes = {"num_routed_topk": router.top_k, "top_k": router.top_k}
         apply_routing_simulation(ids, weights, len(router.bias), layer_id=layer.layer_id, **sizes)
+    down = shared.down_proj.weight
+    if experts is not None and experts.takes(layer.experts, x):
+        return experts.run(layer.experts, x, ids, weights, shared=Shared(activations, down))
     # Of the logits, the experts read only the length.
     routed = layer.experts(x, StandardTopKOutput(weights, ids, weights))
-    fused.project(activations[:, None], shared.down_proj.weight[None], onto=routed[:, None])
+    fused.project(activations[:, None], down[None], onto=routed[:, None])
     return routed

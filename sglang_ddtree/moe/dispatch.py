@@ -10,7 +10,7 @@ from sglang_ddtree.compat import hooks
 from sglang_ddtree.moe import contest
 from sglang_ddtree.moe.layers import experts_of, layers_of, obstacle
 from sglang_ddtree.ops import experts
-from sglang_ddtree.replacement import Replacement, Row
+from sglang_ddtree.replacement import Replacement, Row, autotune
 
 if TYPE_CHECKING:
     from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
@@ -43,7 +43,7 @@ class Dispatch(Replacement):
 
     def choose(self, layers: list["FusedMoE"]) -> None:
         self._layers = dict.fromkeys(layers)
-        self.autotune(self._is_asked_for)
+        autotune([self], self._is_asked_for)
 
     def obstacle(self) -> str | None:
         if self._has_lora:
@@ -55,11 +55,16 @@ class Dispatch(Replacement):
     def measure(self) -> list[Row]:
         layers = list(self._layers)
         self._scratch = experts.Workspace(layers[0].w2_weight_packed.device)
-        return contest.hold(layers, self._run)
+        return contest.hold(layers, self.run)
 
-    def _run(self, layer: "FusedMoE", *routes: torch.Tensor) -> torch.Tensor:
+    def takes(self, layer: "FusedMoE", x: torch.Tensor) -> bool:
+        return not torch.compiler.is_compiling() and len(x) in self.sizes and layer in self._layers
+
+    def run(
+        self, layer: "FusedMoE", *routes: torch.Tensor, shared: experts.Shared | None = None
+    ) -> torch.Tensor:
         x, ids, weights = routes
-        return experts.apply(experts_of(layer), x, ids, weights, self._scratch)
+        return experts.apply(experts_of(layer), x, ids, weights, self._scratch, shared)
 
     def apply_weights(
         self,
@@ -69,7 +74,7 @@ class Dispatch(Replacement):
         dispatch_output: "StandardDispatchOutput",
     ) -> StandardCombineInput:
         x = dispatch_output.hidden_states
-        if torch.compiler.is_compiling() or len(x) not in self.sizes or layer not in self._layers:
+        if not self.takes(layer, x):
             return original(scheme, layer, dispatch_output)
         weights, ids, _ = dispatch_output.topk_output
-        return StandardCombineInput(hidden_states=self._run(layer, x, ids, weights))
+        return StandardCombineInput(hidden_states=self.run(layer, x, ids, weights))

@@ -70,6 +70,8 @@ def _run(command: list[str]) -> str:
 
 
 def folders_of(family: str) -> list[str]:
+    if family == MOE:
+        return [family, *folders_of(FUSED)]
     return [family, SPLIT] if family in (VERIFY, PREFILL, GQA, FUSED) else [family]
 
 

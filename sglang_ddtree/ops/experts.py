@@ -68,6 +68,13 @@ class Experts:
         return None
 
 
+class Shared(NamedTuple):
+    """A shared expert whose down projection is still to come, in contiguous bf16."""
+
+    activations: torch.Tensor  # [T, neurons]
+    down: torch.Tensor  # [hidden, neurons]
+
+
 class Workspace:
     """Scratch memory. Calls that share one must not run at the same time."""
 
@@ -78,7 +85,12 @@ class Workspace:
 
 
 def apply(
-    experts: Experts, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, scratch: Workspace
+    experts: Experts,
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    scratch: Workspace,
+    shared: Shared | None = None,
 ) -> torch.Tensor:
     """Each token's weighted sum of its experts' `down(silu(gate(x)) * up(x))`, times their scale.
 
@@ -87,6 +99,7 @@ def apply(
         x: [T, hidden] bf16. It is left as it is.
         ids: [T, top-k], int32 or int64. They may repeat, and one that is no expert's adds nothing.
         weights: [T, top-k].
+        shared: Its output is added, unscaled. Its neurons must be a multiple of 32.
     """
     checks.expect_shape("x", x, "T", experts.hidden_size)
     checks.expect_dtype("x", x, torch.bfloat16)
@@ -95,9 +108,12 @@ def apply(
     checks.expect_shape("weights", weights, *ids.shape)
     if not 1 <= ids.numel() <= MAX_ROUTES:
         raise ValueError(f"tokens x top-k must be from 1 to {MAX_ROUTES}, not {ids.numel()}")
+    if shared is not None:
+        checks.expect_shape("shared.down", shared.down, experts.hidden_size, "neurons")
+        checks.expect_shape("shared.activations", shared.activations, len(x), shared.down.shape[1])
     inputs = x.contiguous(), ids.contiguous(), weights.float().contiguous()
     out, activations = x.new_empty(x.shape), x.new_empty(ids.numel(), experts.intermediate_size)
-    model = *experts.gate_up, *experts.down, experts.scale
+    model = *experts.gate_up, *experts.down, experts.scale, *(shared or (None, None))
     written = activations, scratch.partials, scratch.arrivals, out
     device.launch(x.device, device.MOE, "apply_experts", *inputs, *model, *written)
     return out

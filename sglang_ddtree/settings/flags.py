@@ -40,7 +40,6 @@ _SWITCHES = {
     MOE_FLAG: "auto runs INT4 experts on our kernel, at the sizes where it beats Marlin.",
     FUSED_FLAG: "auto fuses an MLA layer's small kernels, at the sizes where that is faster.",
 }
-_OFF_BY_DEFAULT = DEFRAG_FLAG, FUSED_FLAG
 
 
 def register_hooks() -> None:
@@ -61,7 +60,7 @@ def _add(original: Callable[..., None], parser: argparse.ArgumentParser) -> None
             flag,
             choices=("auto", "off"),
             type=lambda text: "off" if text.lower() in _YAML_FALSE else text,
-            help=f"{meaning} The default is {'off' if flag in _OFF_BY_DEFAULT else 'auto'}.",
+            help=f"{meaning} The default is {'off' if flag == DEFRAG_FLAG else 'auto'}.",
         )
     parser.add_argument(
         MAX_BATCH_FLAG,
@@ -102,7 +101,7 @@ def _read(
         defrag=given.get("ddtree_defrag") == "auto",
         copy=given.get("ddtree_copy") != "off",
         moe=_ASKED[given.get("ddtree_moe")],
-        fused_layers=given.get("ddtree_fused_layers") == "auto",
+        fused_layers=_ASKED[given.get("ddtree_fused_layers")],
         budget=budget if algorithm in EAGLE_ALGORITHMS else None,
     )
     if budget is not None and algorithm == ALGORITHM:

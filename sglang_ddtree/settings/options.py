@@ -30,7 +30,7 @@ class Options:
     defrag: bool = False
     copy: bool = True  # in our step
     moe: bool | None = None
-    fused_layers: bool = False
+    fused_layers: bool | None = None
     budget: int | None = None  # for an EAGLE drafter. DDTREE's travels as SGLang's verify width.
 
     def attach(self, server_args: "ServerArgs") -> "ServerArgs":

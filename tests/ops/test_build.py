@@ -113,7 +113,7 @@ def test_a_family_includes_only_what_its_fingerprint_covers():
     ("changed", "rebuilt"),
     [
         ("verify/mma/loader.cuh", ["verify"]),
-        ("split/plan.cuh", ["verify", "prefill", "gqa", "fused"]),
+        ("split/plan.cuh", ["verify", "prefill", "gqa", "moe", "fused"]),
         ("tree/move.cuh", ["tree"]),
         ("binding.cuh", [*compiler.FAMILIES]),
     ],

@@ -20,10 +20,10 @@ def where(request, monkeypatch):
     return torch.device("cpu")
 
 
-def run(layer, x, ids, weights):
+def run(layer, x, ids, weights, shared=None):
     scratch = experts.Workspace(x.device)
     scratch.partials.fill_(torch.nan)
-    out = experts.apply(layer, x, ids, weights, scratch)
+    out = experts.apply(layer, x, ids, weights, scratch, shared)
     assert not scratch.arrivals.any()
     return out
 
@@ -48,6 +48,19 @@ def test_any_routing_gives_the_references_sums(where, seed):
     ids[0, 0] = count - 1
     x = torch.randn(tokens, hidden).bfloat16()
     assert_right(layer, x.to(where), ids.to(where), torch.rand(ids.shape).to(where))
+
+
+@pytest.mark.parametrize(("tokens", "neurons"), [(1, 256), (9, 32), (40, 1056)])
+def test_the_shared_experts_output_is_added(where, tokens, neurons):
+    torch.manual_seed(0)
+    layer = expert_problem.random_experts(12, 192, 64, where)
+    inputs = expert_problem.random_routes(tokens, 192, 12, 8, where)
+    routed = experts.reference(layer, *inputs)
+    activations = torch.randn(tokens, neurons).bfloat16().to(where)
+    down = (torch.randn(192, neurons).to(where) * routed.std() / neurons**0.5).bfloat16()
+    found = run(layer, *inputs, experts.Shared(activations, down))
+    expected = routed + activations.float() @ down.float().T
+    assert max(map(experts.error_of, found, expected)) < ROUNDING
 
 
 def test_kimis_shape_with_inputs_far_from_zero(where):

@@ -146,7 +146,8 @@ def sanitizer_workload(tool):
     for tokens in (1, 9, 40):
         x, ids, weights = expert_problem.random_routes(tokens, 448, 24, 8, where)
         ids[:, 1], ids[:, 2], ids[0, 3] = -1, ids[:, 0], 24
-        experts.apply(layer, x, ids, weights, scratch)
+        shared = experts.Shared(x[:, :288].contiguous(), x.new_ones(448, 288))
+        experts.apply(layer, x, ids, weights, scratch, shared if tokens > 1 else None)
     test_fused.run_each_kernel(torch.device("cuda", 0))
 
 

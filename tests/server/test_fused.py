@@ -54,6 +54,7 @@ def test_a_short_soak_finds_no_fault(served):
 
 
 @on("ddtree-expert-parallel")
-def test_another_model_stays_on_sglangs_path_with_one_line_a_half(served):
-    for half in served.server.info()["fused_layers"].values():
-        assert half["sizes"] == [] and half["reason"] in served.server.log()
+def test_another_model_stays_on_sglangs_path_with_one_line(served):
+    attention, routing = served.server.info()["fused_layers"].values()
+    assert attention["sizes"] == [] and attention == routing
+    assert served.server.log().count(attention["reason"]) == served.setup.ranks

@@ -93,6 +93,7 @@ def test_it_starts_as_a_kimi_server_does(served):
     assert "NCCL_P2P_LEVEL is set by" in log and "type=KimiK25ForConditionalGeneration" in log
     if ON_GPU:
         assert "CompressedTensorsWNA16MarlinMoE" in log and info["moe"]["sizes"], info["moe"]
+        assert all(half["sizes"] for half in info["fused_layers"].values()), info["fused_layers"]
         assert info["attention"]["target"]["prefill"].startswith("ddtree CUDA kernel")
         assert info["prefills"]["graphs"] and info["memory"]["estimate"]["prefill graphs"]
 

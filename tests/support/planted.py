@@ -41,7 +41,8 @@ def _plant(original, scheduler):
         _switches[fault] = torch.zeros(1, dtype=torch.int32, device=runner.device)
     for part in runner.model.modules():
         if isinstance(part, TopK):
-            part.register_forward_hook(_swap_two_experts)
+            part.register_forward_hook(lambda *call: _swap_two_experts(call[2].topk_ids))
+    hooks.wrap("sglang_ddtree.ops.fused.route", _route_wrongly)
     hooks.wrap(f"{DeepseekV2Model.__module__}.DeepseekV2Model.forward", _deepen_first_draft)
     hooks.wrap("sglang_ddtree.attention.backend.DDTreeAttnBackend.plan_step", _drop_second_split)
     original(scheduler)
@@ -61,9 +62,14 @@ def _set(wanted):
         switch.item()  # waits, since passes run on another stream
 
 
-def _swap_two_experts(router, inputs, routing):
+def _route_wrongly(original, *args):
+    routed = original(*args)
+    _swap_two_experts(routed.ids)
+    return routed
+
+
+def _swap_two_experts(ids):
     """A token that chose expert 0 gets expert 2, and the other way round."""
-    ids = routing.topk_ids
     ids.bitwise_xor_(2 * _switches[WRONG_EXPERT] * ((ids == 0) | (ids == 2)))
 
 

@@ -99,8 +99,8 @@ def _fused(flags="", **fields):
     users = 8 if ON_GPU else 1
     return Setup(
         "demo-plain",
-        "--speculative-algorithm DDTREE --speculative-ddtree-budget 3 --ddtree-fused-layers auto "
-        f"--dtype bfloat16 --cuda-graph-max-bs-decode {users} --max-running-requests {users} "
+        "--speculative-algorithm DDTREE --speculative-ddtree-budget 3 --dtype bfloat16 "
+        f"--cuda-graph-max-bs-decode {users} --max-running-requests {users} "
         f"--skip-server-warmup --disable-shared-experts-fusion {flags}",
         **{"write_model": kimi.write_int4_target, "as_kimi": True, **fields},
         env={**simulated, **faults.OURS_WIN},
