@@ -30,7 +30,7 @@ _ROUNDS, _STEPS, _PROFILED_TOKENS = 2, 32, 6
 _FLAGS = (
     f"--attention-backend ddtree --speculative-algorithm DDTREE --ddtree-copy off "
     f"--speculative-ddtree-budget {MAX_TOKENS - 1} --max-running-requests 1 "
-    "--cuda-graph-bs-decode 1 --disable-prefill-cuda-graph --max-total-tokens 8192 "
+    "--cuda-graph-bs-decode 1 --cuda-graph-bs-prefill 16 --max-total-tokens 8192 "
     "--mem-fraction-static 0.97"
 )
 

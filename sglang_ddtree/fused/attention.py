@@ -16,6 +16,7 @@ from sglang_ddtree.fused.linear import dense_obstacle
 from sglang_ddtree.ops import fused
 
 if TYPE_CHECKING:
+    from sglang.srt.layers.linear import RowParallelLinear
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
 
@@ -84,7 +85,7 @@ def run(
     return _project_out(layer.o_proj, values.flatten(1))
 
 
-def _project_out(o_proj: torch.nn.Module, values: torch.Tensor) -> torch.Tensor:
+def _project_out(o_proj: "RowParallelLinear", values: torch.Tensor) -> torch.Tensor:
     """Our kernel fetches the weights under the one before it, if its registers can hold them."""
     if o_proj.reduce_results or dense_obstacle(o_proj):
         return o_proj(values)[0]

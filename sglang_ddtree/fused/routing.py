@@ -1,4 +1,4 @@
-"""A layer's router, shared expert and final sum, in one launch before its experts, and in theirs."""
+"""A layer's router, shared expert and final sum, for one launch more than its routed experts."""
 
 import torch
 from sglang.srt.environ import envs
