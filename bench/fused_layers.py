@@ -25,12 +25,12 @@ from sglang_ddtree.ops.fused import MAX_TOKENS
 FORMAT_VERSION = 1
 _MODES = "off", "auto"
 _KV = {"bf16": "auto", "fp8": "fp8_e4m3"}
-_ROUNDS, _STEPS, _PROFILED_TOKENS = 2, 32, 6
+_ROUNDS, _TOKENS, _PROFILED_TOKENS = 3, 48, 6
 # Random weights repeat themselves, so copying would soon leave the context far behind.
 _FLAGS = (
     f"--attention-backend ddtree --speculative-algorithm DDTREE --ddtree-copy off "
     f"--speculative-ddtree-budget {MAX_TOKENS - 1} --max-running-requests 1 "
-    "--cuda-graph-bs-decode 1 --cuda-graph-bs-prefill 16 --max-total-tokens 8192 "
+    "--cuda-graph-bs-decode 1 --disable-prefill-cuda-graph --max-total-tokens 8192 "
     "--mem-fraction-static 0.97"
 )
 
@@ -40,7 +40,8 @@ def _step_ms(pair: dict[str, Server], width: int) -> dict[str, float]:
     times: dict[str, list[float]] = {mode: [] for mode in pair}
     for _, (mode, server) in itertools.product(range(_ROUNDS), pair.items()):
         server.force_width(width)
-        times[mode].append(StepTimer(server).step_ms(PREFIX, _STEPS))
+        timer = StepTimer(server)
+        times[mode].append(timer.answers_step_ms(timer.fresh_tokens(PREFIX), _TOKENS))
     return {mode: statistics.median(own) for mode, own in times.items()}
 
 

@@ -3,18 +3,14 @@
 import json
 import statistics
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import TypedDict
 
+from bench.lib import streams
 from bench.lib.session_loads import Script
 from bench.lib.session_plugin import NGRAM_CORPUS
 from sglang_ddtree.errors import CommandError
-from sglang_ddtree.launch.server import WITHOUT_PROXY, Server
-
-_STALL_SECONDS = 120
-_EVENT = b"data: {"
+from sglang_ddtree.launch.server import Server
 
 
 class Figures(TypedDict):
@@ -28,17 +24,6 @@ class Figures(TypedDict):
     ttft_ms_by_turn: list[float]
 
 
-@dataclass(frozen=True)
-class _Reply:
-    ttft: float
-    seconds: float
-    last_event: bytes
-
-
-def _sampling(tokens: int) -> dict[str, object]:
-    return {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
-
-
 def prepare(server: Server, scripts: list[Script]) -> None:
     """Leaves the server as if it had served each session up to its timed turns.
 
@@ -46,9 +31,9 @@ def prepare(server: Server, scripts: list[Script]) -> None:
     """
     contexts = [script.tokens[: script.cached] for script in scripts]
     for context in contexts:
-        server.call("/generate", {"input_ids": context, "sampling_params": _sampling(1)})
+        server.call("/generate", {"input_ids": context, "sampling_params": streams.greedy(1)})
     earlier = [each.tokens[start:end] for each in scripts for start, end in each.earlier_answers]
-    params = {**_sampling(1), "custom_params": {NGRAM_CORPUS: json.dumps(earlier)}}
+    params = {**streams.greedy(1), "custom_params": {NGRAM_CORPUS: json.dumps(earlier)}}
     server.call("/generate", {"input_ids": contexts[0], "sampling_params": params})
 
 
@@ -57,13 +42,13 @@ def play(server: Server, scripts: list[Script], round_number: int) -> Figures:
     bodies = [_bodies(script, round_number) for script in scripts]
     with ThreadPoolExecutor(len(scripts)) as users:
         began = time.perf_counter()
-        by_user = list(users.map(lambda own: [_send(server, body) for body in own], bodies))
+        by_user = list(users.map(lambda own: [streams.send(server, one) for one in own], bodies))
         seconds = time.perf_counter() - began
 
     tokens = steps = prefilled = 0
     for script, own in zip(scripts, by_user, strict=True):
         for turn, ((start, end), reply) in enumerate(zip(script.answers, own, strict=True), 1):
-            event = json.loads(reply.last_event.removeprefix(b"data: "))
+            event = reply.parsed()
             if "error" in event:
                 raise CommandError(f"turn {turn} of {script.trace} failed: {event['error']}")
             if event["output_ids"] != script.tokens[start:end]:
@@ -87,22 +72,4 @@ def play(server: Server, scripts: list[Script], round_number: int) -> Figures:
 
 def _bodies(script: Script, round_number: int) -> list[bytes]:
     tokens = script.in_round(round_number)
-    return [
-        json.dumps(
-            {"input_ids": tokens[:start], "sampling_params": _sampling(end - start), "stream": True}
-        ).encode()
-        for start, end in script.answers
-    ]
-
-
-def _send(server: Server, body: bytes) -> _Reply:
-    request = urllib.request.Request(f"{server.url}/generate", body, server.headers)
-    began = time.perf_counter()
-    with WITHOUT_PROXY.open(request, timeout=_STALL_SECONDS) as stream:
-        events = (line for line in stream if line.startswith(_EVENT))
-        if (last := next(events, None)) is None:
-            raise CommandError("a turn's stream ended without a token")
-        ttft = time.perf_counter() - began
-        for event in events:  # each holds the whole answer so far
-            last = event
-    return _Reply(ttft, time.perf_counter() - began, last)
+    return [streams.body(tokens[:start], end - start) for start, end in script.answers]

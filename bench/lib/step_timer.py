@@ -5,12 +5,11 @@ import statistics
 import time
 from typing import Any
 
-from bench.lib import stand_in
+from bench.lib import stand_in, streams
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.launch.server import Server
 
 _REPEATS = 3
-_FEW_TOKENS = 8
 
 
 class StepTimer:
@@ -22,25 +21,22 @@ class StepTimer:
         return self._rng.choices(range(2, stand_in.VOCAB - 2), k=count)
 
     def generate(self, prompt: list[int], tokens: int) -> tuple[float, dict[str, Any]]:
-        sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        asked = {"input_ids": prompt, "sampling_params": streams.greedy(tokens)}
         started = time.perf_counter()
-        reply = self._server.call("/generate", {"input_ids": prompt, "sampling_params": sampling})
+        reply = self._server.call("/generate", asked)
         return (time.perf_counter() - started) * 1e3, reply["meta_info"]
 
     def step_ms(self, context: int, steps: int) -> float:
-        """The difference between a long and a short answer to one cached prompt.
-
-        Random weights repeat themselves, so a server that copies needs more tokens for these steps.
-        """
+        """Random weights repeat themselves, so a server that copies needs more tokens for these."""
         prompt = self.fresh_tokens(context)
         _, first = self.generate(prompt, steps)
         tokens = steps * round(steps / first["spec_verify_ct"])
-        times = []
-        for _ in range(_REPEATS):
-            short_ms, short = self.generate(prompt, _FEW_TOKENS)
-            long_ms, long = self.generate(prompt, _FEW_TOKENS + tokens)
-            times.append((long_ms - short_ms) / (long["spec_verify_ct"] - short["spec_verify_ct"]))
-        return statistics.median(times)
+        return statistics.median(self.answers_step_ms(prompt, tokens) for _ in range(_REPEATS))
+
+    def answers_step_ms(self, prompt: list[int], tokens: int) -> float:
+        """From the first token of a streamed answer to its last, so the prefill has no part."""
+        reply = streams.send(self._server, streams.body(prompt, tokens))
+        return 1e3 * (reply.seconds - reply.ttft) / reply.parsed()["meta_info"]["spec_verify_ct"]
 
     def first_token_ms(self, cached: int, new: int) -> float:
         prefix = self.fresh_tokens(cached)

@@ -9,7 +9,14 @@ import pytest
 import torch
 
 from bench import budgets
-from bench.lib import budget_report, kernel_report, layer_timeline, timing_tables, tree_kernels
+from bench.lib import (
+    budget_report,
+    kernel_report,
+    layer_timeline,
+    streams,
+    timing_tables,
+    tree_kernels,
+)
 from bench.lib.step_timer import StepTimer
 from sglang_ddtree.errors import CommandError
 from tests.support import simulation
@@ -64,15 +71,15 @@ def test_the_tree_benchmark_runs_every_part_and_checks_the_kernels(monkeypatch):
 
 
 @pytest.mark.parametrize("each", [1, 16])
-def test_as_many_steps_are_timed_however_much_a_step_accepts(each):
-    taken = []
-
+def test_as_many_steps_are_timed_however_much_a_step_accepts(each, monkeypatch):
     def call(route, body):
-        taken.append(-(-body["sampling_params"]["max_new_tokens"] // each))
-        return {"meta_info": {"spec_verify_ct": taken[-1]}}
+        return {"meta_info": {"spec_verify_ct": body["sampling_params"]["max_new_tokens"] // each}}
 
-    StepTimer(SimpleNamespace(call=call)).step_ms(32, 48)
-    assert taken[-1] - taken[-2] == 48
+    def send(server, body):
+        return streams.Reply(1, 1.096, json.dumps(call("", json.loads(body))).encode())
+
+    monkeypatch.setattr(streams, "send", send)
+    assert StepTimer(SimpleNamespace(call=call)).step_ms(32, 48) == pytest.approx(2)
 
 
 def test_a_layer_is_the_commonest_run_of_kernels_between_two_attentions():
