@@ -14,7 +14,7 @@ from sglang_ddtree.collectives import all_gather
 
 logger = logging.getLogger(__name__)
 
-LEAST_GAIN = 1.02
+LEAST_GAIN = 1.01
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,15 @@ def _install(original: Callable[..., None], scheduler: "Scheduler") -> None:
     hooks.wrap(f"{_BF16_EXPERTS}.create_weights", experts.create)
     hooks.wrap(f"{_INT4_EXPERTS}.create_weights", experts.create)
     hooks.wrap(f"{_INT4_EXPERTS}.process_weights_after_loading", experts.repack)
+    hooks.wrap("sglang.srt.layers.moe.topk._simulate_balanced_routing", _seeded_by_layer)
     original(scheduler)
+
+
+def _seeded_by_layer(
+    original: Callable[..., None], *args: object, layer_id: int | None, **named: object
+) -> None:
+    """A graph keeps its random routes, so all graphs get the same, and none is cheaper by luck."""
+    original(*args, **{**named, "layer_id": layer_id, "seed": layer_id})
 
 
 class _SharedExperts:

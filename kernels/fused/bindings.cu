@@ -10,7 +10,13 @@
 namespace ddtree::fused {
 namespace {
 
-void project(TensorView x, TensorView weights, TensorView out, bool adds, int64_t stream) {
+Run run_of(const Optional<TensorView>& weights) {
+  if (!weights.has_value()) return {};
+  return {data<uint4>(weights.value()), int(weights.value().numel() / kWordValues)};
+}
+
+void project(TensorView x, TensorView weights, TensorView out, bool adds,
+             Optional<TensorView> ahead, Optional<TensorView> further_ahead, int64_t stream) {
   ProjectParams p;
   p.x = data<bf16>(x);
   p.token_stride = x.stride(0);
@@ -21,6 +27,8 @@ void project(TensorView x, TensorView weights, TensorView out, bool adds, int64_
   p.outputs = weights.size(1);
   p.inputs = weights.size(2);
   p.adds = adds;
+  p.ahead[0] = run_of(ahead);
+  p.ahead[1] = run_of(further_ahead);
   // As few as can hold a row, so that all of `o_proj`'s blocks fit the card at once.
   p.sharers = 1;
   while (p.sharers < kWarps && p.inputs > p.sharers * kWarpValues) p.sharers *= 2;
@@ -71,7 +79,7 @@ void values(TensorView latents, Optional<TensorView> lse, TensorView pieces, Ten
 }
 
 void route(TensorView x, TensorView router, TensorView bias, int groups_kept, bool renormalizes,
-           double scale, TensorView gate_up, TensorView parts, TensorView arrivals, TensorView ids,
+           double scale, TensorView gate_up, TensorView partial, TensorView ids,
            TensorView weights, TensorView activations, int64_t stream) {
   RouteParams p;
   p.x = data<bf16>(x);
@@ -80,14 +88,14 @@ void route(TensorView x, TensorView router, TensorView bias, int groups_kept, bo
   p.tokens = x.size(0);
   p.hidden = x.size(1);
   p.neurons = activations.size(1);
-  p.router_tiles = ceil_div(router.size(0), kTileRows);
+  p.router_pairs = ceil_div(router.size(0), kTileRows) * kTilePairs;
   p.top_k = {data<float>(bias), int(router.size(0)), int(ids.size(1)), groups_kept,
              renormalizes,      float(scale),        data<int>(ids),   data<float>(weights)};
   p.activations = data<bf16>(activations);
-  p.parts = data<float>(parts);
-  p.arrivals = data<int>(arrivals);
-  const dim3 grid(p.router_tiles + p.neurons / kTileNeurons, ceil_div(p.hidden, kSliceValues));
-  check(launch_early(ddtree_fused_route, grid, kThreads, 0, stream, p));
+  p.partial = {data<uint64_t>(partial), ceil_div(p.hidden, kSliceValues), p.tokens,
+               p.router_pairs + p.neurons};
+  const int blocks = p.multiplying_blocks() + 2 * p.tokens;
+  check(launch_early(ddtree_fused_route, blocks, kThreads, 0, stream, p));
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 // shared expert's output to theirs.
 #pragma once
 
+#include "../prefetch.cuh"
 #include "tile.cuh"
 
 namespace ddtree::fused {
@@ -14,6 +15,7 @@ struct ProjectParams {
   int tokens, inputs, outputs;
   int sharers;  // warps for a tile
   bool adds;    // to what `out` holds
+  Run ahead[2];
 };
 
 // Block (x, y) takes `kWarps / sharers` tiles of head y.
@@ -28,6 +30,10 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   sums.multiply(tile, p.x + head * p.head_stride, p.token_stride, p.tokens);
   __syncthreads();
+  if (threadIdx.x == kThreads - 1) {
+    const int block = head * gridDim.x + blockIdx.x;
+    for (const Run& run : p.ahead) run.prefetch(block, gridDim.x * gridDim.y);
+  }
   if (output >= p.outputs) return;
   sums.add_up(p.sharers, p.tokens, [&](int token, float2 sum) {
     uint32_t& pair = pair_at(p.out + (token * gridDim.y + head) * p.outputs + output);

@@ -18,7 +18,7 @@ struct QueryParams {
   const bf16* weights;  // [outputs, rank]
   const float* angles;  // [positions, 64]: cosines, then sines
   int positions_known;
-  Indices positions, slots;
+  Indices positions, slots;  // older than the previous kernel, so they are read before it ends
   bf16* queries;  // [tokens, outputs]
   char* pool;
   int64_t pool_rows, pool_row_bytes;
@@ -26,12 +26,15 @@ struct QueryParams {
   int shards, shard;
 };
 
-// Neighbouring dimensions make a pair.
-__device__ __forceinline__ float2 rotate(const QueryParams& p, int token, int pair, float2 values) {
+// The cosine and the sine for a pair of neighbouring dimensions.
+__device__ __forceinline__ float2 angle_of(const QueryParams& p, int token, int pair) {
   const int position = min(max(int(p.positions[token]), 0), p.positions_known - 1);
   const float* own = p.angles + int64_t{position} * kRopeDim + pair;
-  const float cosine = own[0], sine = own[kRopeDim / 2];
-  return {values.x * cosine - values.y * sine, values.y * cosine + values.x * sine};
+  return {own[0], own[kRopeDim / 2]};
+}
+
+__device__ __forceinline__ float2 rotate(float2 values, float2 angle) {
+  return {values.x * angle.x - values.y * angle.y, values.y * angle.x + values.x * angle.y};
 }
 
 __device__ __forceinline__ float square(uint32_t pair) {
@@ -47,7 +50,9 @@ __device__ __forceinline__ float2 product(uint32_t first, uint32_t second, float
 __device__ __forceinline__ void apply_gain(QueryRow& row, const QueryRow& gain) {
   const auto scaled = [](uint32_t weights, uint32_t gains) {
     const float2 pair = product(weights, gains);
-    return pack<bf16>(pair.x, pair.y);
+    uint32_t packed = pack<bf16>(pair.x, pair.y);
+    asm volatile("" : "+r"(packed));  // else the compiler moves this work past the wait
+    return packed;
   };
 #pragma unroll
   for (int i = 0; i < kQueryChunks; ++i) {
@@ -60,6 +65,7 @@ __device__ __forceinline__ void apply_gain(QueryRow& row, const QueryRow& gain) 
 __device__ __forceinline__ void project_queries(const QueryParams& p, int tile_index) {
   __shared__ Sums<> sums;
   __shared__ float squares[kWarps][kMostTokens];
+  __shared__ float2 angles[kMostTokens][kTileRows / 2];
   const Lane lane;
   const int output = tile_index * kTileRows + 2 * lane.row;
   const bf16* row = p.weights + int64_t{output} * p.rank;
@@ -67,7 +73,13 @@ __device__ __forceinline__ void project_queries(const QueryParams& p, int tile_i
   const QueryRow gain(p.query_gain, tile.chunks);
   apply_gain(tile.upper, gain);
   apply_gain(tile.lower, gain);
-  wait_and_let_next_start();
+  const int past_nope = output % kHeadDim - kNopeDim;
+#pragma unroll 1
+  for (int token = warp_index() * kChunkWords + lane.pair; token < p.tokens;
+       token += kWarps * kChunkWords) {
+    angles[token][lane.row] = past_nope < 0 ? float2{1, 0} : angle_of(p, token, past_nope / 2);
+  }
+  ptx::wait_for_previous_kernel();
 
   for (int token_tile = 0; token_tile * kTileTokens < p.tokens; ++token_tile) {
     const QueryRow x = tile.inputs(p.x, p.token_stride, token_tile, p.tokens);
@@ -82,9 +94,8 @@ __device__ __forceinline__ void project_queries(const QueryParams& p, int tile_i
   sums.add_up(kWarps, p.tokens, [&](int token, float2 sum) {
     float total = 0;
     for (int warp = 0; warp < kWarps; ++warp) total += squares[warp][token];
-    const int past_nope = output % kHeadDim - kNopeDim;
-    if (past_nope >= 0) sum = rotate(p, token, past_nope / 2, sum);
-    const float scale = rsqrtf(total / p.rank + p.epsilon);
+    sum = rotate(sum, angles[token][lane.row]);
+    const float scale = rsqrtf(__fdividef(total, p.rank) + p.epsilon);
     pair_at(p.queries + token * p.outputs + output) = pack<bf16>(sum.x * scale, sum.y * scale);
   });
 }
@@ -99,7 +110,9 @@ __device__ __forceinline__ void store_latent(const QueryParams& p, int token) {
   for (int i = 0; i < kPairs; ++i) {
     gains[i] = reinterpret_cast<const uint32_t*>(p.latent_gain)[i * ptx::kWarpSize + lane];
   }
-  wait_and_let_next_start();
+  const float2 angle = angle_of(p, min(token, p.tokens - 1), lane);
+  const int64_t slot = p.slots[min(token, p.tokens - 1)];
+  ptx::wait_for_previous_kernel();
   if (token >= p.tokens) return;
 
   const auto* latent = reinterpret_cast<const uint32_t*>(p.x + token * p.token_stride + p.rank);
@@ -109,9 +122,8 @@ __device__ __forceinline__ void store_latent(const QueryParams& p, int token) {
 #pragma unroll
   for (int i = 0; i < kPairs; ++i) total += square(pairs[i]);
   const float scale = rsqrtf(sum_over_lanes(total, ptx::kWarpSize) / kLatentDim + p.epsilon);
-  const float2 rope = rotate(p, token, lane, unpack<bf16>(pairs[kPairs]));
+  const float2 rope = rotate(unpack<bf16>(pairs[kPairs]), angle);
 
-  const int64_t slot = p.slots[token];
   if (slot <= 0 || slot >= p.pool_rows * p.shards || uint32_t(slot) % p.shards != p.shard) return;
   char* row = p.pool + uint32_t(slot) / p.shards * p.pool_row_bytes;
 #pragma unroll
@@ -130,6 +142,7 @@ __device__ __forceinline__ void store_latent(const QueryParams& p, int token) {
 // A block for each tile of `q_b`, and then one for each eight tokens' latents.
 __global__ void __launch_bounds__(kThreads, 2)
     ddtree_fused_queries(const __grid_constant__ QueryParams p) {
+  ptx::let_next_kernel_start();  // a `project`, which reads only weights before it waits
   const int past_tiles = int(blockIdx.x) - p.outputs / kTileRows;
   if (past_tiles < 0) {
     project_queries(p, blockIdx.x);

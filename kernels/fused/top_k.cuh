@@ -8,6 +8,7 @@
 namespace ddtree::fused {
 
 constexpr int kLaneExperts = 12;  // a lane has experts `lane`, `lane + 32` and so on
+constexpr int kMostExperts = kLaneExperts * ptx::kWarpSize;
 constexpr int kExcluded = INT_MIN;
 
 struct TopK {
@@ -53,37 +54,48 @@ __device__ __forceinline__ void keep_best_groups(int (&keys)[kLaneExperts], int 
   }
 }
 
+// A token's, in shared memory.
+struct Scores {
+  float sigmoids[kMostExperts];
+  int keys[kMostExperts];
+
+  __device__ __forceinline__ void keep(int expert, float sigmoid, float bias) {
+    sigmoids[expert] = sigmoid;
+    keys[expert] = key_of(sigmoid + bias);
+  }
+};
+
 // Of equal experts the first wins. Lane k keeps the k-th pick.
-__device__ __forceinline__ void pick(const TopK& p, int token, float (&logits)[kLaneExperts]) {
+__device__ __forceinline__ void pick(const TopK& p, int token, const Scores& scores) {
   const int lane = Lane().index;
   int keys[kLaneExperts];
 #pragma unroll
   for (int i = 0; i < kLaneExperts; ++i) {
     const int expert = i * ptx::kWarpSize + lane;
-    logits[i] = 1 / (1 + expf(-logits[i]));
-    keys[i] = expert < p.experts ? key_of(logits[i] + p.bias[expert]) : kExcluded;
+    keys[i] = expert < p.experts ? scores.keys[expert] : kExcluded;
   }
   if (p.groups_kept != 0) keep_best_groups(keys, p.experts / ptx::kWarpSize, p.groups_kept);
 
   int id = 0;
-  float weight = 0;
+#pragma unroll 1
   for (int k = 0; k < p.count; ++k) {
     int key = kExcluded, expert = 0;
-    float score = 0;
 #pragma unroll
-    for (int i = 0; i < kLaneExperts; ++i) {
-      if (keys[i] > key) key = keys[i], expert = i * ptx::kWarpSize + lane, score = logits[i];
-    }
+    for (const int own : keys) key = max(key, own);
     const int best = __reduce_max_sync(ptx::kAllLanes, key);
+#pragma unroll
+    for (int i = kLaneExperts - 1; i >= 0; --i) {
+      if (keys[i] == key) expert = i * ptx::kWarpSize + lane;
+    }
     const int winner = __reduce_min_sync(ptx::kAllLanes, key == best ? expert : INT_MAX);
-    score = __shfl_sync(ptx::kAllLanes, score, winner % ptx::kWarpSize);
-    if (lane == k) id = winner, weight = score;
+    if (lane == k) id = winner;
 #pragma unroll
     for (int i = 0; i < kLaneExperts; ++i) {
-      if (i * ptx::kWarpSize + lane == winner) keys[i] = kExcluded;
+      if (i * ptx::kWarpSize == winner - lane) keys[i] = kExcluded;
     }
   }
-  if (p.renormalizes) weight /= sum_over_lanes(weight, ptx::kWarpSize) + 1e-20f;
+  float weight = lane < p.count ? scores.sigmoids[id] : 0;
+  if (p.renormalizes) weight = __fdividef(weight, sum_over_lanes(weight, ptx::kWarpSize) + 1e-20f);
   if (lane < p.count) {
     p.ids[token * p.count + lane] = id;
     p.weights[token * p.count + lane] = weight * p.scale;

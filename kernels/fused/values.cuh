@@ -24,8 +24,8 @@ struct ValueParams : split::Params {
 };
 
 // One word of a head's latent. Attention has written a whole request's to `out` already.
-__device__ __forceinline__ uint4 merged(const ValueParams& p, int token, int head, int word) {
-  const split::Piece piece = p.plan[token / p.nodes];
+__device__ __forceinline__ uint4 merged(const ValueParams& p, const split::Piece& piece, int token,
+                                        int head, int word) {
   const int row = token * p.heads + head, lane = Lane().index;
   if (piece.splits == 1) return reinterpret_cast<const uint4*>(p.out)[row * kLatentWords + word];
 
@@ -48,17 +48,21 @@ __global__ void __launch_bounds__(kValueWarps* ptx::kWarpSize)
   constexpr int kPaddedWords = kLatentWords + kChunkWords;  // two rows' chunks share no bank
   __shared__ uint4 latents[kTileTokens][kPaddedWords];
   __shared__ Sums<kValueWarps, kTileTokens> sums;
+  __shared__ split::Piece pieces[kTileTokens];
+  ptx::let_next_kernel_start();  // so that `o_proj` fetches its weights during attention
   const Lane lane;
   const int head = blockIdx.y, output = warp_index() / kValueSharers * kTileRows + 2 * lane.row;
   const bf16* row = p.weights + (head * kValueDim + output) * kLatentDim;
   const Chunks chunks(kLatentDim, warp_index() % kValueSharers, kValueSharers);
   const Tile<> tile(row, row + kLatentDim, chunks);
-  wait_and_let_next_start();
-
   const int first = blockIdx.x * p.block_tokens, tokens = min(p.block_tokens, p.tokens - first);
+  if (threadIdx.x < tokens) pieces[threadIdx.x] = p.plan[(first + threadIdx.x) / p.nodes];
+  __syncthreads();
+  ptx::wait_for_previous_kernel();
+
   const int word = warp_index() * kWarpWords + lane.index % kWarpWords;
   for (int token = 0; token < tokens; ++token) {
-    const uint4 own = merged(p, first + token, head, word);
+    const uint4 own = merged(p, pieces[token], first + token, head, word);
     if (lane.index < kWarpWords) latents[token][word] = own;
   }
   __syncthreads();

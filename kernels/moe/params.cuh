@@ -3,8 +3,7 @@
 
 #include <cstdint>
 
-#include "../numbers.cuh"
-#include "../ptx.cuh"
+#include "../prefetch.cuh"
 
 namespace ddtree::moe {
 
@@ -23,9 +22,7 @@ struct Projection {
   // One thread of each block calls it, and together they bring an expert into L2.
   __device__ __forceinline__ void prefetch(int expert) const {
     const auto share = [&](const uint4* of_all, int each) {
-      const int most = ceil_div(each, 8 * gridDim.x) * 8, first = blockIdx.x * most;  // whole lines
-      const uint4* own = of_all + int64_t{expert} * each + first;
-      if (first < each) ptx::prefetch_run(own, min(most, each - first));
+      Run{of_all + int64_t{expert} * each, each}.prefetch(blockIdx.x, gridDim.x);
     };
     share(words, 2 * groups * chunks * ptx::kWarpSize);
     share(scales, groups * chunks * 8);

@@ -16,7 +16,6 @@ from sglang_ddtree.fused.linear import dense_obstacle
 from sglang_ddtree.ops import fused
 
 if TYPE_CHECKING:
-    from sglang.srt.layers.linear import RowParallelLinear
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
 
@@ -47,8 +46,9 @@ def run(
     backend: DDTreeAttnBackend,
     positions: torch.Tensor,
     batch: "ForwardBatch",
+    ahead: tuple[torch.Tensor, torch.Tensor] | None,
 ) -> torch.Tensor:
-    """Under context parallelism it exchanges what `attention.exchange` does."""
+    """Ends by prefetching `ahead`. On shards it exchanges what `attention.exchange` does."""
     step, is_sharded = backend.step, layer.dcp_size > 1
     assert step is not None and step.plan is not None
     is_replicated = is_sharded and get_parallel().dcp_replicate_q_proj
@@ -82,11 +82,7 @@ def run(
     if is_sharded:
         group = get_parallel().dcp_group
         values = comm.dcp_a2a_lse_reduce(values, lse.flatten(0, 1), group, is_lse_base_on_e=True)
-    return _project_out(layer.o_proj, values.flatten(1))
-
-
-def _project_out(o_proj: "RowParallelLinear", values: torch.Tensor) -> torch.Tensor:
-    """Our kernel fetches the weights under the one before it, if its registers can hold them."""
-    if o_proj.reduce_results or dense_obstacle(o_proj):
+    values, o_proj = values.flatten(1), layer.o_proj
+    if o_proj.reduce_results or dense_obstacle(o_proj):  # above 16 heads, a row is too long
         return o_proj(values)[0]
-    return fused.project(values[:, None], o_proj.weight[None])[:, 0]
+    return fused.project(values[:, None], o_proj.weight[None], ahead=ahead)[:, 0]

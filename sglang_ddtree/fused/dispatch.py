@@ -50,6 +50,7 @@ class _Half(Replacement):
         super().__init__()
         self._runner, self._args, self._backend = runner, args, factory.target_backend()
         layers = [each for each in runner.model.modules() if type(each) is DeepseekV2DecoderLayer]
+        self._attentions = [layer.self_attn for layer in layers]
         self._layers = {own: layer for layer in layers if (own := self._module(layer)) is not None}
 
     @abstractmethod
@@ -67,13 +68,13 @@ class _Half(Replacement):
         for field, off in _UNSUPPORTED.items():
             if release.setting(self._args, field) not in off:
                 return f"of {flag_of(field)}"
-        if not self._layers:
-            return "this model has no such layers of DeepSeek-V3's"
+        if not self._attentions:
+            return "this model has no layers of DeepSeek-V3's"
         if not device.has_kernels(self._runner.req_to_token_pool.req_to_token):
             return "they need a GPU"
         if self._runner.token_to_kv_pool.size <= PREFIX_ROWS + fused.MAX_TOKENS:
             return "the KV pool is too small to check them in"
-        each = (attention.obstacle(one.self_attn, self._backend) for one in self._layers.values())
+        each = (attention.obstacle(one, self._backend) for one in self._attentions)
         return next(filter(None, each), None)
 
     def measure(self) -> list[Row]:
@@ -116,6 +117,11 @@ class Attention(_Half):
     def measure(self) -> list[Row]:
         for layer in self._layers:
             attention.prepare(layer)
+        self._routed = {
+            own: layer.mlp
+            for own, layer in self._layers.items()
+            if layer.is_layer_sparse and not routing.obstacle(layer.mlp)
+        }
         hooks.wrap(f"{_MODELS}.DeepseekV2AttentionMLA.forward", self._forward)
         return super().measure()
 
@@ -131,7 +137,8 @@ class Attention(_Half):
     ) -> torch.Tensor:
         takes = self._takes(layer, hidden_states, forward_batch)
         if takes and sglang_api.backend_for(forward_batch) is self._backend:
-            return attention.run(layer, self._backend, positions, forward_batch)
+            ahead = routing.weights_of(self._routed[layer]) if layer in self._routed else None
+            return attention.run(layer, self._backend, positions, forward_batch, ahead)
         return original(layer, positions, hidden_states, forward_batch, *args, **named)
 
 
@@ -153,10 +160,11 @@ class Routing(_Half):
         return trial.mlp(layer, x)
 
     def obstacle(self) -> str | None:
-        return super().obstacle() or next(filter(None, map(routing.obstacle, self._layers)), None)
+        each = map(routing.obstacle, self._layers) if self._layers else ["this model has none"]
+        return super().obstacle() or next(filter(None, each), None)
 
     def measure(self) -> list[Row]:
-        self._arrivals = routing.allocate_arrivals(next(iter(self._layers)))
+        self._scratch = fused.allocate_scratch(routing.weights_of(next(iter(self._layers)))[1])
         hooks.wrap(f"{_MODELS}.DeepseekV2MoE.forward", self._forward)
         return super().measure()
 
@@ -165,7 +173,7 @@ class Routing(_Half):
     ) -> object:
         """A decoder layer passes its input and its batch by position."""
         if layer in self._layers and not named and self._takes(layer, *args[:2]):
-            return routing.run(layer, args[0], self._arrivals, self._experts)
+            return routing.run(layer, args[0], self._scratch, self._experts)
         return original(layer, *args, **named)
 
 

@@ -47,16 +47,17 @@ def obstacle(layer: DeepseekV2MoE) -> str | None:
     )
 
 
-def allocate_arrivals(layer: DeepseekV2MoE) -> torch.Tensor:
-    return fused.allocate_arrivals(router_of(layer), layer.shared_experts.gate_up_proj.weight)
+def weights_of(layer: DeepseekV2MoE) -> tuple[torch.Tensor, torch.Tensor]:
+    """Those that are read before the experts'."""
+    return layer.gate.weight, layer.shared_experts.gate_up_proj.weight
 
 
 def run(
-    layer: DeepseekV2MoE, x: torch.Tensor, arrivals: torch.Tensor, experts: Dispatch | None
+    layer: DeepseekV2MoE, x: torch.Tensor, scratch: torch.Tensor, experts: Dispatch | None
 ) -> torch.Tensor:
     """This rank's part of the block's output. The all-reduce follows outside."""
     router, shared = router_of(layer), layer.shared_experts
-    ids, weights, activations = fused.route(x, router, shared.gate_up_proj.weight, arrivals)
+    ids, weights, activations = fused.route(x, router, shared.gate_up_proj.weight, scratch)
     if envs.SGLANG_SIMULATE_UNIFORM_EXPERTS.get() or envs.SGLANG_SIMULATE_ROUND_ROBIN_EXPERTS.get():
         sizes = {"num_routed_topk": router.top_k, "top_k": router.top_k}
         apply_routing_simulation(ids, weights, len(router.bias), layer_id=layer.layer_id, **sizes)

@@ -76,7 +76,7 @@ class Trial:
         ]
         with model_capture_mode(), graph_capture():
             replay = Replay(calls)
-        return replay.microseconds_each()
+        return replay.microseconds_each(min)  # another process on the card can only add
 
     def _run_whole(
         self, layer: "DeepseekV2DecoderLayer", x: torch.Tensor, residual: torch.Tensor

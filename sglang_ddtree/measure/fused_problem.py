@@ -103,7 +103,7 @@ class FusedProblem:
         slots, lens = self._slots, self._prefix_lens
         plan = ops.plan_verify(slots, lens, self.shape.tokens, self.shape.heads)
         assert plan is not None
-        arrivals = fused.allocate_arrivals(self._layers[0].router, self._layers[0].gate_up)
+        scratch = fused.allocate_scratch(self._layers[0].gate_up)
 
         def run(layer: _Layer) -> _Results:
             store = self._new, layer.pool, self._new, Shard(1, 0)
@@ -119,7 +119,7 @@ class FusedProblem:
                 combine=False,
             )
             values = fused.combine_and_project(latents, None, plan, layer.w_vc)
-            routed = fused.route(self._hidden, layer.router, layer.gate_up, arrivals)
+            routed = fused.route(self._hidden, layer.router, layer.gate_up, scratch)
             return values, routed, fused.project(routed.activations[:, None], layer.down)
 
         return run

@@ -82,16 +82,23 @@ def _check_tokens(x: torch.Tensor, *shape: int) -> torch.Tensor:
 
 
 def project(
-    x: torch.Tensor, weights: torch.Tensor, onto: torch.Tensor | None = None
+    x: torch.Tensor,
+    weights: torch.Tensor,
+    onto: torch.Tensor | None = None,
+    ahead: tuple[torch.Tensor, torch.Tensor] | None = None,
 ) -> torch.Tensor:
-    """[T, H, inputs] times [H, outputs, inputs]. With `onto`, it is added to that in place."""
+    """[T, H, inputs] times [H, outputs, inputs]. With `onto`, it is added to that in place.
+
+    It ends by prefetching `ahead`, the contiguous weights of a later kernel.
+    """
     heads, outputs, inputs = weights.shape
     x = _check_tokens(x, heads, inputs)
     out = x.new_empty(len(x), heads, outputs) if onto is None else onto
     checks.expect_shape("onto", out, len(x), heads, outputs)
     if out.dtype != x.dtype or not out.is_contiguous():
         raise ValueError("onto must be contiguous bf16")
-    device.launch(x.device, device.FUSED, "project", x, weights, out, onto is not None)
+    options = onto is not None, *(ahead or (None, None))
+    device.launch(x.device, device.FUSED, "project", x, weights, out, *options)
     return out
 
 
@@ -140,20 +147,19 @@ def combine_and_project(
     return out
 
 
-def allocate_arrivals(router: Router, gate_up: torch.Tensor) -> torch.Tensor:
-    """The counters of `route`. Calls that share them must not run at the same time."""
-    tiles = -(-len(router.weights) // _TILE_ROWS) + len(gate_up) // _TILE_ROWS
-    return torch.zeros(tiles, dtype=torch.int32, device=gate_up.device)
+def allocate_scratch(gate_up: torch.Tensor) -> torch.Tensor:
+    """For the partial sums of `route`. Calls that share it must not run at the same time."""
+    rows = _MAX_EXPERTS + len(gate_up)
+    return gate_up.new_zeros(_MAX_SLICES, MAX_TOKENS, rows, dtype=torch.int32)
 
 
-def route(x: torch.Tensor, router: Router, gate_up: torch.Tensor, arrivals: torch.Tensor) -> Routed:
+def route(x: torch.Tensor, router: Router, gate_up: torch.Tensor, scratch: torch.Tensor) -> Routed:
     """Also takes the shared expert as far as `silu(gate) * up`. Its gates' rows come first."""
     x = _check_tokens(x, gate_up.shape[1]).contiguous()
     ids = x.new_empty(len(x), router.top_k, dtype=torch.int32)
     weights = torch.empty_like(ids, dtype=torch.float32)
     routed = Routed(ids, weights, x.new_empty(len(x), len(gate_up) // 2))
-    parts = weights.new_empty(_MAX_SLICES, len(x), len(arrivals) * _TILE_ROWS)
     rule = router.groups_kept * (router.groups > 1), router.renormalizes, router.scale
     model = router.weights, router.bias, *rule, gate_up
-    device.launch(x.device, device.FUSED, "route", x, *model, parts, arrivals, *routed)
+    device.launch(x.device, device.FUSED, "route", x, *model, scratch, *routed)
     return routed

@@ -1,7 +1,7 @@
 """Device time of CUDA-graph replays from a cold L2, and of eager calls."""
 
-import statistics
 from collections.abc import Callable, Sequence
+from statistics import median
 
 import torch
 
@@ -17,7 +17,7 @@ class Replay:
             for call in calls:
                 call()
 
-    def microseconds_each(self) -> float:
+    def microseconds_each(self, typical: Callable[[list[float]], float] = median) -> float:
         l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
         filler = torch.ones(2 * l2_bytes, device="cuda")
         times = []
@@ -29,7 +29,7 @@ class Replay:
             end.record()
             end.synchronize()
             times.append(start.elapsed_time(end) * 1e3 / len(self._calls))
-        return statistics.median(times)
+        return typical(times)
 
 
 def eager_microseconds(call: Callable[[], object], calls: int = 5, rounds: int = 3) -> float:
@@ -45,4 +45,4 @@ def eager_microseconds(call: Callable[[], object], calls: int = 5, rounds: int =
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3 / calls)
-    return statistics.median(times)
+    return median(times)

@@ -37,7 +37,7 @@ def test_products_and_their_sums(where, tokens, heads, outputs, inputs):
     x, before = x[..., :inputs], draw(where, tokens, heads, outputs, scale=inputs**0.5)
     exact, separate = (fused_reference.project(own, weights) for own in (x.float(), x))
     assert_as_accurate(found := fused.project(x, weights), separate, exact)
-    assert torch.equal(found, fused.project(x, weights))
+    assert torch.equal(found, fused.project(x, weights, ahead=(before, weights)))
     assert_as_accurate(fused.project(x, weights, before.clone()), separate + before, exact + before)
 
 
@@ -102,9 +102,8 @@ def draw_router(where, experts, hidden, top_k, *rule):
 
 
 def route(x, router, gate_up):
-    arrivals = fused.allocate_arrivals(router, gate_up)
-    routed = fused.route(x, router, gate_up, arrivals)
-    assert not arrivals.any()
+    routed = fused.route(x, router, gate_up, scratch := fused.allocate_scratch(gate_up))
+    assert not scratch.any()
     return routed
 
 

@@ -71,7 +71,7 @@ def _run_layers_untimed(original, trial, layers):
 
     def replay(calls):
         calls[0]()
-        return mock.Mock(microseconds_each=lambda: 1.0)
+        return mock.Mock(microseconds_each=lambda typical: 1.0)
 
     with mock.patch.multiple(type(trial).__module__, Replay=replay, graph_capture=mock.MagicMock()):
         return original(trial, layers)

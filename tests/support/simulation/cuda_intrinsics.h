@@ -109,6 +109,7 @@ T __ldg(const T* global) {
   return *global;
 }
 
+inline unsigned __float_as_uint(float value) { return simulation::bit_cast<unsigned>(value); }
 inline int __float_as_int(float value) { return simulation::bit_cast<int>(value); }
 inline float __int_as_float(int value) { return simulation::bit_cast<float>(value); }
 inline float __uint_as_float(unsigned value) { return simulation::bit_cast<float>(value); }
