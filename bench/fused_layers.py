@@ -50,7 +50,8 @@ def _layer(server: Server, width: int) -> Results:
     timer = StepTimer(server)
     prompt = timer.fresh_tokens(PREFIX)
     timer.generate(prompt, 1)
-    events = layer_timeline.record(server, lambda: timer.generate(prompt, _PROFILED_TOKENS))
+    with layer_timeline.recorded(server) as events:
+        timer.generate(prompt, _PROFILED_TOKENS)
     return layer_timeline.typical_layer(events)
 
 

@@ -1,18 +1,16 @@
 """Time a step on the bundled models, where the host sets the pace, and count its calls of CUDA."""
 
 import contextlib
-import gzip
 import json
 import statistics
 import sys
-import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for `python bench/host_time.py`
 
-from bench.lib import machine
+from bench.lib import layer_timeline, machine
 from sglang_ddtree.errors import CommandError
 from sglang_ddtree.launch.server import Server
 from sglang_ddtree.names import STEP_GRAPHS
@@ -48,13 +46,10 @@ def _step_ms(server: Server, sampling: dict[str, float]) -> float:
     return (long_ms - short_ms) / (many - few)
 
 
-def _calls_a_step(server: Server, sampling: dict[str, float], folder: Path) -> dict[str, float]:
+def _calls_a_step(server: Server, sampling: dict[str, float]) -> dict[str, float]:
     """Of CUDA's runtime and driver, between the first graph's launch and the last one's."""
-    server.call("/start_profile", {"output_dir": str(folder), "with_stack": False})
-    steps = _answer(server, sampling, _PROFILED)[1]
-    server.call("/stop_profile", {})
-    (trace,) = folder.glob("*.trace.json.gz")
-    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    with layer_timeline.recorded(server) as events:
+        steps = _answer(server, sampling, _PROFILED)[1]
     calls = [event for event in events if event.get("cat") in ("cuda_runtime", "cuda_driver")]
     launches = [call["ts"] for call in calls if call["name"] == "cudaGraphLaunch"]
     first, last = min(launches), max(launches)
@@ -62,7 +57,7 @@ def _calls_a_step(server: Server, sampling: dict[str, float], folder: Path) -> d
     return {name: count / steps for name, count in counts.most_common()}
 
 
-def _measure(servers: dict[str, Server], folder: Path) -> dict[str, object]:
+def _measure(servers: dict[str, Server]) -> dict[str, object]:
     """The servers take turns, so that the host's drift touches all alike."""
     ms: dict[str, dict[str, float]] = {}
     for kind, sampling in _SAMPLING.items():
@@ -72,8 +67,7 @@ def _measure(servers: dict[str, Server], folder: Path) -> dict[str, object]:
         )
         print(kind, {name: round(own, 2) for name, own in ms[kind].items()}, flush=True)
     calls = {
-        kind: _calls_a_step(servers["ddtree"], sampling, folder / kind)
-        for kind, sampling in _SAMPLING.items()
+        kind: _calls_a_step(servers["ddtree"], sampling) for kind, sampling in _SAMPLING.items()
     }
     print(calls)
     return {"ms": ms, "calls_a_step": calls}
@@ -82,7 +76,7 @@ def _measure(servers: dict[str, Server], folder: Path) -> dict[str, object]:
 def main() -> int:
     out = machine.begin_on_gpu(__doc__)
     try:
-        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
             servers = {
                 name: stack.enter_context(Server(config, *f"{_ONE_USER} {flags}".split(), env=env))
                 for name, (config, flags, env) in _SERVERS.items()
@@ -90,7 +84,7 @@ def main() -> int:
             for server in servers.values():
                 server.wait_until_ready()
             servers[_PAUSED].force_width(1)
-            found = _measure(servers, Path(folder))
+            found = _measure(servers)
     except CommandError as error:
         sys.exit(str(error))
     results = {"format_version": FORMAT_VERSION, **machine.describe(), **found}

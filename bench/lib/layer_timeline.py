@@ -1,12 +1,13 @@
 """A layer's kernels in a running server, from the trace of SGLang's profiler."""
 
+import contextlib
 import gzip
 import itertools
 import json
 import statistics
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
 from bench.lib.tables import Results
@@ -16,15 +17,17 @@ from sglang_ddtree.launch.server import Server
 _ATTENTION = "ddtree_verify_"
 
 
-def record(server: Server, work: Callable[[], object]) -> list[Results]:
-    """The trace's events, while `work` runs."""
+@contextlib.contextmanager
+def recorded(server: Server) -> Iterator[list[Results]]:
+    """Yields a list, which gets the trace's events when the block ends."""
+    events: list[Results] = []
     with tempfile.TemporaryDirectory() as folder:
         options = {"activities": ["CPU", "GPU"], "with_stack": False, "record_shapes": False}
         server.call("/start_profile", {"output_dir": folder, **options})
-        work()
+        yield events
         server.call("/stop_profile", {})
         (trace,) = Path(folder).glob("*.trace.json.gz")
-        return list(json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"])
+        events += json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
 
 
 def typical_layer(events: list[Results]) -> Results:
