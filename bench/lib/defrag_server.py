@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.lib import defrag_plugin, stand_in
+from bench.lib import defrag_plugin, stand_in, streams
 from sglang_ddtree.launch.server import Server
 
 _USERS, _ROUNDS, _TOKENS = 2, 3, 96
@@ -35,7 +35,7 @@ class Client:
 
     def generate(self, tokens: int, mode: str | None = None) -> tuple[float, int]:
         """Seconds, and steps."""
-        params = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        params = streams.greedy(tokens)
         asks = [{**params, "custom_params": {defrag_plugin.KEY: mode} if mode else {}}]
         body = {"input_ids": self._prompts, "sampling_params": asks + [params] * (_USERS - 1)}
         started = time.perf_counter()
