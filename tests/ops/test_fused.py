@@ -29,7 +29,14 @@ def assert_as_accurate(found, separate, exact):
 
 @pytest.mark.parametrize(
     ("tokens", "heads", "outputs", "inputs"),
-    [(1, 8, 512, 128), (64, 2, 512, 128), (13, 1, 7168, 1024), (9, 3, 70, 352), (33, 1, 48, 2048)],
+    [
+        (1, 8, 512, 128),
+        (64, 2, 512, 128),
+        (13, 1, 7168, 256),
+        (13, 1, 7168, 1024),
+        (9, 3, 70, 352),
+        (33, 1, 48, 2048),
+    ],
 )
 def test_products_and_their_sums(where, tokens, heads, outputs, inputs):
     torch.manual_seed(0)
