@@ -79,7 +79,7 @@ __device__ __forceinline__ void project_queries(const QueryParams& p, int tile_i
        token += kWarps * kChunkWords) {
     angles[token][lane.row] = past_nope < 0 ? float2{1, 0} : angle_of(p, token, past_nope / 2);
   }
-  wait_and_let_next_start();
+  ptx::wait_for_previous_kernel();
 
   for (int token_tile = 0; token_tile * kTileTokens < p.tokens; ++token_tile) {
     const QueryRow x = tile.inputs(p.x, p.token_stride, token_tile, p.tokens);
@@ -112,7 +112,7 @@ __device__ __forceinline__ void store_latent(const QueryParams& p, int token) {
   }
   const float2 angle = angle_of(p, min(token, p.tokens - 1), lane);
   const int64_t slot = p.slots[min(token, p.tokens - 1)];
-  wait_and_let_next_start();
+  ptx::wait_for_previous_kernel();
   if (token >= p.tokens) return;
 
   const auto* latent = reinterpret_cast<const uint32_t*>(p.x + token * p.token_stride + p.rank);
@@ -142,6 +142,7 @@ __device__ __forceinline__ void store_latent(const QueryParams& p, int token) {
 // A block for each tile of `q_b`, and then one for each eight tokens' latents.
 __global__ void __launch_bounds__(kThreads, 2)
     ddtree_fused_queries(const __grid_constant__ QueryParams p) {
+  ptx::let_next_kernel_start();  // a `project`, which reads only weights before it waits
   const int past_tiles = int(blockIdx.x) - p.outputs / kTileRows;
   if (past_tiles < 0) {
     project_queries(p, blockIdx.x);

@@ -49,6 +49,7 @@ __global__ void __launch_bounds__(kValueWarps* ptx::kWarpSize)
   __shared__ uint4 latents[kTileTokens][kPaddedWords];
   __shared__ Sums<kValueWarps, kTileTokens> sums;
   __shared__ split::Piece pieces[kTileTokens];
+  ptx::let_next_kernel_start();  // so that `o_proj` fetches its weights during attention
   const Lane lane;
   const int head = blockIdx.y, output = warp_index() / kValueSharers * kTileRows + 2 * lane.row;
   const bf16* row = p.weights + (head * kValueDim + output) * kLatentDim;
@@ -57,7 +58,7 @@ __global__ void __launch_bounds__(kValueWarps* ptx::kWarpSize)
   const int first = blockIdx.x * p.block_tokens, tokens = min(p.block_tokens, p.tokens - first);
   if (threadIdx.x < tokens) pieces[threadIdx.x] = p.plan[(first + threadIdx.x) / p.nodes];
   __syncthreads();
-  wait_and_let_next_start();
+  ptx::wait_for_previous_kernel();
 
   const int word = warp_index() * kWarpWords + lane.index % kWarpWords;
   for (int token = 0; token < tokens; ++token) {
