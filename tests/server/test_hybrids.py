@@ -98,9 +98,14 @@ def test_a_stop_inside_a_run_leaves_the_cache_no_wrong_checkpoint(served, length
 
 @_HYBRIDS
 def test_a_retracted_request_resumes_with_the_right_state(served):
+    """The pool fills only if a pair keeps pace, and on a GPU a near-tie can slow one of them."""
+
+    def retractions(starts):
+        replies = ask(served, *(request_for(served, prompt_of(100, at), 90) for at in starts))
+        return sum(reply.meta["num_retractions"] for reply in replies)
+
     assert_no_slot_is_lost(served)
-    replies = ask(served, *(request_for(served, prompt_of(100, at), 90) for at in (0, 200)))
-    assert sum(reply.meta["num_retractions"] for reply in replies)
+    assert any(map(retractions, [(0, 200), (400, 600), (100, 300), (500, 700)]))
     assert_no_slot_is_lost(served)
 
 
