@@ -6,7 +6,6 @@ import shutil
 import pytest
 from transformers import FalconH1Config, Qwen3NextConfig
 
-from bench.lib import head_drafters
 from sglang_ddtree import paths
 from sglang_ddtree.compat import release
 from sglang_ddtree.errors import UnsupportedError
@@ -164,7 +163,7 @@ def test_a_drafter_saved_by_speculators_keeps_its_block(resolve, tmp_path, kind,
 
 
 def test_sglangs_own_dspark_layout_counts_the_rows_that_draft(resolve, tmp_path):
-    drafter = head_drafters.write_markov(tmp_path)
+    drafter = drafters.write_markov(tmp_path)
     assert widths(resolve(f"{DDTREE} --speculative-draft-model-path {drafter}")) == (33, 8)
 
 

@@ -1,11 +1,11 @@
 """Drafters with heads, in the layouts that are published, and the scores that they should give."""
 
 import json
+import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from bench.lib import head_drafters
 from sglang_ddtree import paths
 from tests.support.models import edit_config
 from training import checkpoints
@@ -19,6 +19,23 @@ _DECODER = (
 )
 
 
+def _write_with_head(folder, head, architecture, **settings):
+    """The bundled DFlash drafter with one of its heads, in a layout that stock SGLang loads too."""
+    shutil.copytree(paths.MODELS / "dflash", folder, dirs_exist_ok=True)
+    _add_weights(folder, load_file(paths.MODELS / "heads" / f"{head}.safetensors"))
+    config = json.loads((folder / "config.json").read_text())
+    config["dflash_config"] |= settings
+    edit_config(folder, architectures=[architecture], dflash_config=config["dflash_config"])
+    return config
+
+
+def write_markov(folder):
+    """The backbone's first row never learned to draft, so its block of 8 gives 7 drafts."""
+    block_size = _write_with_head(folder, "markov", "DSparkDraftModel")["block_size"] - 1
+    head = {"markov_rank": 64, "markov_head_type": "vanilla", "enable_confidence_head": False}
+    return edit_config(folder, **head, sample_from_anchor=False, block_size=block_size)
+
+
 def _add_weights(folder, weights):
     weights = load_file(folder / "model.safetensors") | weights
     save_file({name: w.contiguous() for name, w in weights.items()}, folder / "model.safetensors")
@@ -26,7 +43,8 @@ def _add_weights(folder, weights):
 
 def write_dflash2(folder):
     """The trained selector, with scaled and capped logits, and convolutions that change nothing."""
-    config = json.loads((head_drafters.write_selector(folder) / "config.json").read_text())
+    sizes = {"selector_rank": 64, "selector_top_k": 16}
+    config = _write_with_head(folder, "selector", "DFlash2DraftModel", **sizes)
     settings = {"conv_kernel_size": 2, "conv_group_size": 16}
     settings |= {"output_multiplier": 1.1, "final_logit_softcapping": 30.0}
     identity = torch.tensor([1.0, 0.0])[:, None].expand(2, 2, 128)
@@ -66,7 +84,7 @@ def speculators_config(kind, **settings):
 def write_remapped_dspark(folder):
     """The trained Markov head with a random gate, for 700 of the tokens. Its root's row drafts too,
     for which the backbone was not trained, so it guesses poorly."""
-    weights = load_file(head_drafters.write_markov(folder) / "model.safetensors")
+    weights = load_file(write_markov(folder) / "model.safetensors")
     generator = torch.Generator().manual_seed(0)
     kept = torch.randperm(1024, generator=generator)[:700].sort().values
     gate = (torch.randn(64, 193, generator=generator) / 8).bfloat16()

@@ -10,7 +10,6 @@ from importlib.metadata import version
 import psutil
 import pytest
 
-from bench.lib import head_drafters
 from sglang_ddtree import paths
 from sglang_ddtree.cli import main, tree_view
 from sglang_ddtree.launch import configs
@@ -120,7 +119,7 @@ def test_the_wheel_holds_everything_under_one_name(unpacked_wheel):
     for name in ("sglang_ddtree", "kernels", "patches", "serve_configs"):
         shipped = package if name == "sglang_ddtree" else package / name
         for file in (ROOT / name).rglob("*.*"):
-            is_needed = file.suffix != ".pyc" and file.parent != head_drafters.HEADS
+            is_needed = file.suffix != ".pyc" and file.parent != paths.MODELS / "heads"
             assert not is_needed or (shipped / file.relative_to(ROOT / name)).exists(), file
     assert sum(f.stat().st_size for f in (package / "models").rglob("*") if f.is_file()) <= 8e6
 
