@@ -50,6 +50,7 @@ def _parse(argv: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
     add("traces", type=Path, help="a folder of chat logs in OpenAI's form")
     add("--tokenizer", default=_TOKENIZER, help="a name or a folder (default: %(default)s)")
     add("--servers", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    add("--at-once", type=int, default=len(CONTENDERS), help="the most servers on the card")
     add("--loads", nargs="+", choices=loads, default=loads)
     add("--rounds", type=int, default=3, help="the most for each load (default: %(default)s)")
     add("--minutes", type=float, default=9, help="no repeat round ends later (default: 9)")
@@ -58,6 +59,8 @@ def _parse(argv: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
     args, flags = parser.parse_known_args(argv)
     if not 1 <= args.rounds <= session_loads.MOST_ROUNDS:
         parser.error(f"--rounds must be from 1 to {session_loads.MOST_ROUNDS}")
+    if args.at_once < 1:
+        parser.error("--at-once must be at least 1")
     if args.layers < 2:
         parser.error("--layers must be at least 2")
     return args, flags
@@ -128,14 +131,16 @@ class _Run:
             "rows": [],
         }
 
-    def start(self, stack: contextlib.ExitStack) -> None:
+    def start(self, names: list[str], stack: contextlib.ExitStack) -> None:
+        """These replace the servers that ran before."""
+        self._servers = {}
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         loads = self._scripts.values()
         scripts = [script for own in loads for script in own]
         environment = session_plugin.save(scripts, self._args.tokenizer, folder)
         needed = max(sum(len(script.tokens) for script in own) for own in loads)
         sizing = session_servers.sizing_flags(max(map(len, loads)), needed + _SPARE_TOKENS)
-        for name in self.results["servers"]:
+        for name in names:
             server = session_servers.start(
                 CONTENDERS[name], folder / name, self._shape, sizing + self._flags, environment
             )
@@ -169,6 +174,7 @@ class _Run:
         return [
             name
             for name, rates in session_report.by_server(self.results, load.name, figure).items()
+            if name in self._servers
             if not CONTENDERS[name].is_stock or statistics.median(rates) >= _NEAR_THE_BEST * best
         ]
 
@@ -217,9 +223,11 @@ def main(argv: list[str] | None = None) -> int:
         run = _Run(args, flags)
         machine.require_gpu()
         args.out.mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as stack:
-            run.start(stack)
-            run.measure()
+        names = list(run.results["servers"])
+        for first in range(0, len(names), args.at_once):
+            with contextlib.ExitStack() as stack:
+                run.start(names[first : first + args.at_once], stack)
+                run.measure()
     except (CommandError, OSError) as error:
         sys.exit(str(error))
     print(f"\n{session_report.full(run.results)}\nWrote sessions.json and the logs to {args.out}")

@@ -223,10 +223,11 @@ def test_every_server_gives_the_recorded_answers_in_rounds_that_are_alike(tmp_pa
 
 
 def test_eagle3_gets_the_same_guesses_in_our_step_and_in_stocks(tmp_path, monkeypatch):
-    flags = "--rounds=1", "--ddtree-copy=off", "--speculative-ddtree-budget=3"
+    flags = "--rounds=2", "--at-once=1", "--ddtree-copy=off", "--speculative-ddtree-budget=3"
     flags += "--ddtree-governor", "off"
     status, results = rehearse("eagle3 stock-eagle3", tmp_path, monkeypatch, *flags)
-    ours, stock = (row["acceptance_length"] for row in results["rows"])
+    assert [row["server"] for row in results["rows"]] == ["eagle3"] * 2 + ["stock-eagle3"] * 2
+    ours, stock = (row["acceptance_length"] for row in results["rows"][::2])
     assert status == 0 and 2 < ours == pytest.approx(stock, abs=0.05)
 
 
