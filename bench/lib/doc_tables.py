@@ -203,6 +203,7 @@ def tables(results: dict[str, Results]) -> dict[str, str]:
         "headline": session_report.headline(results["sessions"]),
         "copying": _copying(results["copying"]),
         "parts": _parts(results),
+        "fused-layers": timing_tables.fused_layers(results["fused-layers"]),
         "features": _features(),
         "raw": _raw(results),
         "rehearsal": _rehearsal(rehearsals),

@@ -108,7 +108,6 @@ def _host_time(results: Results) -> str:
 # Each table's title, its file of results, and what makes it.
 TABLES: dict[str, tuple[str, Callable[[Results], str]]] = {
     "INT4 experts, us a layer": ("experts", _experts),
-    "Fused layers, on the Kimi stand-in": ("fused-layers", fused_layers),
     "GQA trees": ("hybrid-kernels", _gqa),
     "A block of Kimi's drafter, us a layer": ("hybrid-kernels", _drafter_block),
     "A step on the Qwen3.6 stand-in": ("steps-qwen", _steps),
