@@ -3,6 +3,7 @@ PYTHON ?= python3
 unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 
+# The tests of the docs and of the table of hooks also read this release's source.
 NEWEST := .venv/sglang-1.0.1
 ON_NEWEST := PYTHONPATH=$(CURDIR)/$(NEWEST) SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK=1
 PYTEST := $(BIN)/python -m pytest
@@ -17,10 +18,10 @@ SLOW_OPS := build tuning verify_simulated
 demo: .venv/installed
 	$(BIN)/sglang-ddtree demo
 
-test: .venv/installed
+test: $(NEWEST)/installed
 	$(MAKE) --jobs 2 --output-sync --keep-going test-logic test-servers
 
-test-logic: .venv/installed
+test-logic: $(NEWEST)/installed
 	$(PYTEST) tests/unit tests/ops $(SLOW_OPS:%=--ignore tests/ops/test_%.py) tests/tools/test_docs.py
 
 test-servers: .venv/installed
@@ -28,10 +29,10 @@ test-servers: .venv/installed
 
 test-all: test-oldest test-newest test-once
 
-test-once: .venv/installed
+test-once: $(NEWEST)/installed
 	$(PYTEST) tests/unit tests/ops tests/tools
 
-test-oldest: .venv/installed
+test-oldest: $(NEWEST)/installed
 	$(PYTEST) $(ON_EACH_RELEASE)
 
 # SGLang 1.0.1's Python, over the compiled packages of 0.5.23.
